@@ -4,7 +4,7 @@
 //! commands for your projections:
 //!
 //! ```no_run
-//! # fn my_application() -> foldstream_projection::Application { Default::default() }
+//! # fn my_application() -> foldstream_projection::declare::Application { Default::default() }
 //! fn main() -> std::process::ExitCode {
 //!     foldstream::Cli::new(my_application()).run()
 //! }
@@ -33,7 +33,7 @@ mod writer;
 use std::process::ExitCode;
 
 use clap::Parser;
-use foldstream_projection::Application;
+use foldstream_projection::declare::Application;
 
 use commands::Arguments;
 use error::{Error, Result};

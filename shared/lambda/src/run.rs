@@ -1,7 +1,7 @@
 //! The whole of a function's `main`.
 //!
 //! ```no_run
-//! # fn application() -> foldstream_projection::Application { unreachable!() }
+//! # fn application() -> foldstream_projection::declare::Application { unreachable!() }
 //! fn main() -> std::process::ExitCode {
 //!     foldstream_lambda::run::projector(application)
 //! }
@@ -19,7 +19,7 @@ use std::{
 };
 
 use aws_config::{SdkConfig, environment::EnvironmentVariableCredentialsProvider};
-use foldstream_projection::{Application, Feed};
+use foldstream_projection::declare::{Application, Feed};
 use futures::FutureExt;
 use lambda_runtime::{
     Diagnostic, LambdaEvent, LambdaInvocation, Runtime, layers::TracingLayer, service_fn,

@@ -1,41 +1,66 @@
 //! The engine: an application joined to its log, its view store and its sinks.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldstream_log::EventLog;
 use foldstream_messaging::Sink;
+use futures::future::try_join_all;
 use jiff::Timestamp;
-use tokio::time::Instant;
 
 use crate::format::outbox::Outbox;
-use crate::publish::Ordered;
 use crate::store::limits::MAX_ACTIONS;
 use crate::store::{Item, Key, ViewStore, Write, Written};
-use crate::{Application, Destination, Error, ErrorKind, RowId, Settings};
+use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
 
-/// Kept back from a deadline for the writes that say what was left: notes, checkpoints, releases.
-const WIND_DOWN: Duration = Duration::from_millis(500);
+/// Enough to read 100 rows with their outbox heads and their streams' skips in one round trip.
+const READS_AT_ONCE: usize = 3;
 
-/// Folds, drains, publishes in order and repairs.
+/// An application joined to its log, its view store and its sinks.
 ///
 /// Any number of engines may work on the same tables at once, and any call may be dropped at any
 /// point: every write is guarded by what was read. Calls that take a deadline return by then.
+///
+/// | To | Call |
+/// | --- | --- |
+/// | make one | [`builder`](Self::builder); [`dry_run`](Self::dry_run) for a copy that changes nothing |
+/// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish) |
+/// | finish what was left | [`sweep`](Self::sweep), on a schedule |
+/// | mend a parked stream | [`notes`](Self::notes) or [`note`](Self::note), then [`retry`](Self::retry), [`skip`](Self::skip) or [`discard`](Self::discard) |
+/// | mend a row's effects | [`outboxes`](Self::outboxes) or [`pending`](Self::pending), then [`retry_effect`](Self::retry_effect), [`skip_effect`](Self::skip_effect) or [`skip_effects`](Self::skip_effects), then [`drain`](Self::drain) or [`drain_all`](Self::drain_all) |
+/// | repair one stream or row | [`catch_up`](Self::catch_up), [`rebuild`](Self::rebuild) |
+/// | backfill or republish | [`start_job`](Self::start_job), then [`run_segment`](Self::run_segment) for each segment; [`job_state`](Self::job_state) |
+/// | check rows against the log | [`verify`](Self::verify), [`lag`](Self::lag) |
+/// | remove an old version | [`check_drop`](Self::check_drop), [`drop_version`](Self::drop_version) |
 pub struct Engine {
-    application: Application,
+    pub(crate) application: Application,
     log: Arc<dyn EventLog>,
     views: Arc<dyn ViewStore>,
-    clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
-    pub(crate) ordered: Vec<Ordered>,
+    pub(crate) clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
+    pub(crate) ordered: Vec<OrderedSink>,
     pub(crate) live_from: Option<Timestamp>,
     pub(crate) outbox_table: Option<String>,
     pub(crate) is_dry: bool,
 }
 
+/// A FIFO destination, with the `source` of its envelopes.
+#[derive(Clone)]
+pub(crate) struct OrderedSink {
+    pub(crate) sink: Arc<dyn Sink>,
+    pub(crate) source: String,
+}
+
+impl OrderedSink {
+    pub(crate) fn consumer(&self) -> Consumer {
+        let destination = self.sink.profile().name().to_owned();
+        Consumer::Publisher { destination }
+    }
+}
+
 /// Builds an [`Engine`].
 #[must_use]
 pub struct EngineBuilder {
-    engine: Engine,
+    pub(crate) engine: Engine,
     fault: Option<String>,
 }
 
@@ -60,7 +85,8 @@ impl EngineBuilder {
     /// Adds a FIFO destination for [`Engine::publish`], with the envelopes' `source`. Its
     /// checkpoints are kept under the sink's name, so a renamed destination starts from the beginning.
     pub fn ordered(mut self, sink: Arc<dyn Sink>, source: impl Into<String>) -> Self {
-        self.engine.ordered.push(Ordered::new(sink, source.into()));
+        let source = source.into();
+        self.engine.ordered.push(OrderedSink { sink, source });
         self
     }
 
@@ -136,24 +162,13 @@ impl Engine {
         &self.views
     }
 
-    /// This engine on another view store, sending nothing.
-    pub(crate) fn muted(&self, views: Arc<dyn ViewStore>) -> Self {
-        let mut application = self.application.clone();
-        application.settings.drain_time = Duration::ZERO;
-        application
-            .destinations
-            .values_mut()
-            .for_each(|destination| *destination = Destination::queue(""));
-        Self {
-            application,
-            log: Arc::clone(&self.log),
-            views,
-            clock: Arc::clone(&self.clock),
-            ordered: self.ordered.iter().map(Ordered::muted).collect(),
-            live_from: self.live_from,
-            outbox_table: self.outbox_table.clone(),
-            is_dry: true,
-        }
+    /// Whether this engine has the projection or the FIFO destination.
+    pub fn runs(&self, consumer: &Consumer) -> bool {
+        self.application.definition(consumer).is_ok() || self.ordered_sink(consumer).is_some()
+    }
+
+    pub(crate) fn ordered_sink(&self, consumer: &Consumer) -> Option<&OrderedSink> {
+        self.ordered.iter().find(|it| it.consumer() == *consumer)
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -191,47 +206,18 @@ pub(crate) async fn get_all(
     settings: &Settings,
     keys: &[Key],
 ) -> Result<Vec<Option<Item>>, Error> {
-    let mut items: Vec<Option<Item>> = Vec::with_capacity(keys.len());
-    for keys in keys.chunks(MAX_ACTIONS) {
-        let first_place = |place: usize| {
-            keys[..place]
-                .iter()
-                .position(|earlier| *earlier == keys[place])
-        };
-        let repeats: Vec<_> = (0..keys.len()).map(first_place).collect();
-        let distinct: Vec<_> = keys
-            .iter()
-            .zip(&repeats)
-            .filter(|(_, first)| first.is_none())
-            .map(|(key, _)| key.clone())
-            .collect();
-        let mut found = settings
-            .conflicts
-            .persist(|| views.get(&distinct))
-            .await?
-            .into_iter();
-        let start = items.len();
-        for first in repeats {
-            items.push(first.map_or_else(
-                || found.next().flatten(),
-                |place| items[start + place].clone(),
-            ));
-        }
+    let distinct = Vec::from_iter(BTreeSet::from_iter(keys).into_iter().cloned());
+    let read = |keys| settings.conflicts.persist(move || views.get(keys));
+    let mut found = BTreeMap::new();
+    for keys in distinct.chunks(READS_AT_ONCE * MAX_ACTIONS) {
+        let items = try_join_all(keys.chunks(MAX_ACTIONS).map(read)).await?;
+        found.extend(keys.iter().zip(items.into_iter().flatten()));
     }
-    Ok(items)
-}
-
-/// When to stop starting work, so as to have wound down by `deadline`.
-pub(crate) fn wind_down(deadline: Instant) -> Instant {
-    deadline - WIND_DOWN.min(deadline.saturating_duration_since(Instant::now()) / 4)
-}
-
-/// Runs `work` until `deadline`.
-pub(crate) async fn by<T>(
-    deadline: Instant,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    tokio::time::timeout_at(deadline, work)
-        .await
-        .unwrap_or_else(|_| Err(Error::out_of_time()))
+    let last_places: BTreeMap<_, _> = keys.iter().zip(0..).collect();
+    // Only a key that comes again needs a copy of its item.
+    let item = |(place, key)| match last_places[key] == place {
+        true => found.remove(key).flatten(),
+        false => found.get(key).cloned().flatten(),
+    };
+    Ok(keys.iter().enumerate().map(item).collect())
 }

@@ -4,12 +4,15 @@
 //! Deliveries are unreliable, and the log is the truth. Each consumer keeps a checkpoint per
 //! stream, uses a delivered event when it is the next one, and reads what it lacks from the log.
 //!
+//! Most applications need only [`declare`], [`read`] and [`testing`]. The functions and the command
+//! line use [`operate`] and [`store`].
+//!
 //! ```
 //! use std::sync::Arc;
 //!
 //! use foldstream_log::{Append, DomainEvent, EventLog, MemoryLog, Read};
-//! use foldstream_projection::store::MemoryViews;
-//! use foldstream_projection::{Application, Change, Engine, Feed, Projection, Rows, Source};
+//! use foldstream_projection::declare::{Application, Change, Feed, Projection, Source};
+//! use foldstream_projection::{operate::Engine, read::Rows, store::MemoryViews};
 //! use serde::{Deserialize, Serialize};
 //!
 //! #[derive(Serialize, Deserialize)]
@@ -55,20 +58,21 @@
 //! The cargo feature `dynamodb` adds the real view store, `store::DynamoViews`.
 
 mod application;
+mod deadline;
 mod definition;
-mod deliver;
 mod engine;
 mod error;
 mod fold;
-mod follow;
+mod follower;
 mod format;
 mod guarded;
+mod mutex;
 mod names;
-mod operate;
+pub mod operate;
 mod outbox;
-mod parking;
+mod pass;
 mod publish;
-mod repair;
+mod reason;
 mod report;
 mod retry;
 mod rows;
@@ -77,25 +81,27 @@ pub mod store;
 mod stream_index;
 mod sweep;
 pub mod testing;
+mod user_code;
 
-pub use application::{Application, Feed};
-pub use definition::{
-    Adoption, Change, CheckpointAttribute, EffectWindow, IndexKey, Placement, Projection,
-    SecondStream, Slot, Source,
-};
-pub use engine::{Engine, EngineBuilder};
+/// Declaring an application: its projections, their sources and their effects.
+pub mod declare {
+    pub use crate::application::{Application, Feed};
+    pub use crate::definition::{
+        Adoption, Change, CheckpointAttribute, EffectWindow, IndexKey, Placement, Projection,
+        SecondStream, Slot, Source,
+    };
+    pub use crate::format::row::MAX_STREAMS_PER_ROW;
+    pub use crate::outbox::{Address, Answer, Destination, Effect};
+    pub use crate::{retry::RetryPolicy, settings::Settings, stream_index::StreamIndex};
+}
+
+/// Reading rows, by key or through an index.
+pub mod read {
+    pub use crate::rows::{IndexQuery, RowPage, Rows, Stored};
+    pub use crate::stream_index::{Found, IndexReader, Lookup, Pointer};
+}
+
 pub use error::{BoxError, Error, ErrorKind};
-pub use format::note::Note;
-pub use format::row::MAX_STREAMS_PER_ROW;
-pub use names::{Consumer, RowId};
-pub use operate::{
-    Fault, Finding, Job, JobState, MAX_SEGMENTS, Notice, Remains, Republish, SegmentState, Start,
-    Totals, Verification, Verified,
-};
-pub use outbox::{Address, Answer, Destination, Effect, Pending};
-pub use repair::{Progress, Span};
-pub use report::{Counts, Failure, Report, RowOutcome};
-pub use retry::RetryPolicy;
-pub use rows::{IndexQuery, RowPage, Rows, Stored};
-pub use settings::Settings;
-pub use stream_index::{Found, IndexReader, Lookup, Pointer, StreamIndex};
+// Programs also name these at the crate's root.
+#[doc(hidden)]
+pub use {declare::*, operate::FindingKind as Fault, operate::*, read::*};

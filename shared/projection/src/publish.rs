@@ -4,7 +4,7 @@
 //! accepted events have moved, so first arrivals are in order without a lease, and the
 //! destination's deduplication absorbs most of the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,11 +13,12 @@ use foldstream_messaging::{Message, Outcome, Sink, deliver};
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::Instant;
 
-use crate::engine::{by, wind_down};
-use crate::follow::{Entry, Gap, Lane, Next, Pass};
+use crate::deadline::{by, wind_down};
+use crate::engine::OrderedSink;
 use crate::format::checkpoint::Checkpoint;
+use crate::pass::{Gap, Lane, Next, Pass, Portion, Scope, SharedEvent};
 use crate::store::limits::MAX_ACTIONS;
-use crate::{Application, Consumer, Error, ErrorKind, guarded};
+use crate::{Application, Error, ErrorKind, user_code};
 
 /// Sets of 100 streams that are published at once.
 const SETS_AT_ONCE: usize = 4;
@@ -26,24 +27,18 @@ const SETS_AT_ONCE: usize = 4;
 const EVENTS_PER_SAVE: usize = 100;
 /// Shared out among the sets. Each write in flight holds a connection and its buffers.
 const SAVES_AT_ONCE: usize = 200;
-/// The most events of a stream in one round. Within a round no stream waits for another.
-const EVENTS_PER_ROUND: usize = 10;
+/// The most events of a stream that are sent together. Meanwhile no stream waits for another.
+const EVENTS_PER_SEND: usize = 10;
 /// Gaps of one set that are read at once. Each read can bring 1 MB, into a function of 128 MB.
 const READS_AT_ONCE: usize = 4;
 /// Every commit before an event this old has landed.
 const LANDED: Duration = Duration::from_secs(60);
 
-pub(crate) struct Ordered {
+/// A FIFO destination, in a pass.
+pub(crate) struct Publishing<'a> {
+    pass: &'a Pass<'a>,
     sink: Arc<dyn Sink>,
-    source: String,
-}
-
-/// What is known of each lane beside its checkpoint.
-struct Standing {
-    stored: Sequence,
-    waiting: bool,
-    /// An outage stopped the lane, so it stays open.
-    stalled: bool,
+    source: &'a str,
 }
 
 /// What a lane does with its next event.
@@ -56,197 +51,253 @@ enum Move {
     Fail(String),
 }
 
-impl Ordered {
-    pub(crate) fn new(sink: Arc<dyn Sink>, source: String) -> Self {
-        Self { sink, source }
+impl<'a> Publishing<'a> {
+    pub(crate) fn new(pass: &'a Pass<'a>, ordered: &'a OrderedSink) -> Self {
+        let (sink, source) = (pass.engine.unless_dry(&ordered.sink), &ordered.source);
+        Self { pass, sink, source }
     }
 
-    pub(crate) fn muted(&self) -> Self {
-        Self::new(crate::operate::mute(&self.sink), self.source.clone())
-    }
-
-    pub(crate) fn is_for(&self, sink: &dyn Sink) -> bool {
-        self.sink.profile().name() == sink.profile().name()
-    }
-
-    pub(crate) fn consumer(&self) -> Consumer {
-        Consumer::Publisher {
-            destination: self.sink.profile().name().to_owned(),
-        }
-    }
-
-    /// Publishes the streams of `entries`, which are ordered by stream and sequence, up to the last of each.
-    pub(crate) async fn publish(&self, pass: &Pass<'_>, entries: &[Arc<Entry>], deadline: Instant) {
-        let mut lanes = BTreeMap::new();
-        for entry in entries
+    /// Publishes each stream up to the last of its `events`, which stand together, ascending.
+    pub(crate) async fn handle(&self, events: &[Arc<SharedEvent>], deadline: Instant) {
+        let mut events = events.to_vec();
+        events.retain(|it| self.pass.engine.application().filter().matches(&it.event));
+        let streams = events.chunk_by(|a, b| a.stream() == b.stream());
+        let mut lanes: Vec<_> = streams.map(Lane::for_delivered).collect();
+        lanes
             .iter()
-            .filter(|entry| pass.engine.application().filter().matches(&entry.event))
-        {
-            let stream = &entry.event.entity_id;
-            lanes
-                .entry(stream)
-                .or_insert_with(|| pass.lane(stream, Sequence::ZERO, Sequence::ZERO))
-                .expect(entry);
-        }
-        self.publish_lanes(pass, lanes.into_values().collect(), deadline)
-            .await;
-    }
-
-    pub(crate) async fn publish_lanes(
-        &self,
-        pass: &Pass<'_>,
-        mut lanes: Vec<Lane>,
-        deadline: Instant,
-    ) {
-        lanes.iter().for_each(|lane| pass.open(&lane.stream, ""));
-        let stop = wind_down(deadline);
+            .for_each(|lane| self.pass.open(&lane.stream, Scope::Streams));
         let saves = SAVES_AT_ONCE / lanes.len().div_ceil(MAX_ACTIONS).clamp(1, SETS_AT_ONCE);
-        let sets: Vec<_> = lanes
+        let sets = lanes
             .chunks_mut(MAX_ACTIONS)
-            .map(|lanes| self.publish_set(pass, lanes, saves, stop, deadline).boxed())
-            .collect();
-        stream::iter(sets)
+            .map(|lanes| self.publish_set(lanes, usize::MAX, saves, deadline).boxed());
+        stream::iter(Vec::from_iter(sets))
             .buffer_unordered(SETS_AT_ONCE)
-            .collect::<()>()
+            .count()
             .await;
     }
 
+    /// Publishes the next events of up to 100 streams, and moves `goals` to the stored checkpoints.
+    pub(crate) async fn round(&self, goals: &mut [Lane], deadline: Instant) {
+        let goals: Vec<_> = goals.iter_mut().filter(|goal| !goal.is_over()).collect();
+        // Whatever a goal says, a stream goes on from its checkpoint, or there would be a hole.
+        let lane = |goal: &&mut Lane| Lane::new(goal.stream.clone(), Sequence::ZERO, goal.target);
+        let mut lanes: Vec<_> = goals.iter().map(lane).collect();
+        lanes
+            .iter()
+            .for_each(|lane| self.pass.open(&lane.stream, Scope::Streams));
+        let stored = self
+            .publish_set(&mut lanes, 1, SAVES_AT_ONCE, deadline)
+            .await;
+        goals
+            .into_iter()
+            .zip(stored)
+            .for_each(|(goal, stored)| goal.advance(stored.sequence));
+    }
+
+    /// Sends and saves, `most` times or until the lanes are over. Gives their stored checkpoints.
     async fn publish_set(
         &self,
-        pass: &Pass<'_>,
         lanes: &mut [Lane],
+        most: usize,
         saves: usize,
-        stop: Instant,
         deadline: Instant,
-    ) {
-        let Some(mut standings) = pass.tally.check(by(stop, start(pass, lanes)).await) else {
-            return;
+    ) -> Vec<Checkpoint> {
+        let (pass, stop) = (self.pass, wind_down(deadline));
+        let read = by(stop, pass.read_checkpoints(lanes.iter_mut().collect())).await;
+        let Some(mut stored) = pass.tally.check(read) else {
+            return Vec::new();
         };
-        let rounds = async {
-            for round in 1.. {
-                if lanes.iter().all(Lane::is_done) {
-                    break;
+        for _ in 0..most {
+            let sends = async {
+                for _ in 0..EVENTS_PER_SAVE / self.run_length() {
+                    self.send_next(lanes, &mut stored, stop).await?;
                 }
-                self.round(pass, lanes, &mut standings, stop).await?;
-                if round % (EVENTS_PER_SAVE / self.run_length(pass)) == 0 {
-                    save(pass, lanes, &mut standings, saves).await;
-                }
+                Ok(())
+            };
+            if pass.tally.check(by(stop, sends).await).is_none() {
+                lanes
+                    .iter_mut()
+                    .filter(|lane| !lane.is_over())
+                    .for_each(Lane::stall);
             }
-            Ok(())
-        };
-        pass.tally.check(by(stop, rounds).await);
-        pass.tally
-            .check(by(deadline, save(pass, lanes, &mut standings, saves).map(Ok)).await);
-        for (lane, standing) in lanes.iter().zip(standings) {
-            if lane.is_done() && !standing.stalled && standing.stored >= lane.at {
-                pass.close(&lane.stream, "");
+            pass.tally
+                .check(by(deadline, self.save(lanes, &mut stored, saves).map(Ok)).await);
+            if lanes.iter().all(Lane::is_over) {
+                break;
             }
         }
+        for (lane, stored) in lanes.iter().zip(&stored) {
+            if !lane.is_stalled() && stored.sequence >= lane.at {
+                pass.close(&lane.stream, Scope::Streams);
+            }
+        }
+        stored
     }
 
     /// How many events of a stream may be handed over together. [`deliver`] keeps the order of a
     /// group, and that is the stream's order only if each stream is one group.
-    fn run_length(&self, pass: &Pass<'_>) -> usize {
-        if self.sink.profile().is_fifo() && pass.engine.application().group.is_none() {
-            EVENTS_PER_ROUND
-        } else {
-            1
+    fn run_length(&self) -> usize {
+        match self.sink.profile().is_fifo() && self.pass.engine.application().group.is_none() {
+            true => EVENTS_PER_SEND,
+            false => 1,
         }
     }
 
     /// The events after the lane's next one that are simply to be sent in their turn.
-    fn followers<'a>(&self, pass: &'a Pass<'_>, lane: &'a Lane) -> impl Iterator<Item = &'a Event> {
-        let filter = pass.engine.application().filter();
-        let queued = lane.queue.iter().take(self.run_length(pass)).skip(1);
-        queued.map_while(move |next| match next {
-            Next::Event(entry) if lane.skip(next).is_none() && filter.matches(&entry.event) => {
-                Some(&entry.event)
-            }
-            _ => None,
-        })
+    fn successors<'l>(&self, lane: &'l Lane) -> impl Iterator<Item = &'l Event> {
+        let filter = self.pass.engine.application().filter();
+        let queued = lane
+            .events()
+            .take(self.run_length())
+            .skip(1)
+            .map(|it| &it.event);
+        queued.take_while(|event| !lane.is_skipped(event.sequence) && filter.matches(event))
     }
 
-    /// Sends a run of each lane's events.
-    async fn round(
+    /// Sends a run of each lane's events. Of `checkpoints`, only `waiting` is kept current.
+    async fn send_next(
         &self,
-        pass: &Pass<'_>,
         lanes: &mut [Lane],
-        standings: &mut [Standing],
+        checkpoints: &mut [Checkpoint],
         stop: Instant,
     ) -> Result<(), Error> {
-        pass.gather_sparingly(lanes, READS_AT_ONCE).await?;
-        let (mut sending, mut messages) = (Vec::new(), Vec::new());
-        for (place, (lane, standing)) in lanes.iter_mut().zip(standings.iter_mut()).enumerate() {
-            while let Some(next) = lane.queue.front().cloned() {
-                match self.decide(pass, lane, &mut standing.waiting, &next) {
-                    Move::Pass(through) => lane.advance(through),
-                    Move::Start(oldest) => start_at(pass, lane, oldest).await?,
-                    Move::Fail(reason) => drop(pass.stumble(lane, next.sequence(), reason).await?),
+        let portion = Portion {
+            reads: READS_AT_ONCE,
+            ..Portion::FULL
+        };
+        self.pass
+            .tally
+            .check(self.pass.gather(lanes.iter_mut().collect(), portion).await);
+        let (mut sending, mut messages, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, (lane, checkpoint)) in lanes.iter_mut().zip(checkpoints).enumerate() {
+            while let Some(next) = lane.queue.front() {
+                let sequence = next.sequence();
+                match self.decide(lane, &mut checkpoint.waiting, next) {
+                    Move::Pass(through) => {
+                        lane.advance(through);
+                        continue;
+                    }
+                    Move::Start(oldest) => failures.extend(
+                        self.start_at(lane, oldest)
+                            .await?
+                            .map(|reason| (place, sequence, reason)),
+                    ),
+                    Move::Fail(reason) => failures.push((place, sequence, reason)),
                     Move::Send(message) => {
-                        sending.push((place, next.sequence()));
+                        sending.push((place, sequence));
                         messages.push(message);
-                        for event in self.followers(pass, lane) {
+                        for event in self.successors(lane) {
                             sending.push((place, event.sequence));
-                            let profile = self.sink.profile();
-                            messages.push(Message::for_event(event, &self.source, profile));
+                            messages.push(Message::for_event(
+                                event,
+                                self.source,
+                                self.sink.profile(),
+                            ));
                         }
-                        break;
                     }
                 }
+                break;
             }
         }
-        let (mut refused, mut stopped, mut blocked) = (Vec::new(), None, BTreeSet::new());
+        let (mut stopped, mut blocked) = (None, BTreeSet::new());
         let outcomes = deliver(&*self.sink, &messages, stop).await;
         for (((place, sequence), message), outcome) in
             sending.into_iter().zip(&messages).zip(outcomes)
         {
             // What follows a lane's first failure was not sent. Nor were other streams' events
-            // behind a refusal in their group, which get their turn in the next round.
+            // behind a refusal in their group, which get their turn with the next call.
             let group = message.get_group();
             if stopped == Some(place) || group.is_some_and(|group| blocked.contains(group)) {
                 continue;
             }
             stopped = (outcome != Outcome::Sent).then_some(place);
-            let lane = &mut lanes[place];
             match outcome {
                 Outcome::Sent => {
-                    lane.advance(sequence);
-                    pass.tally.count(|counts| counts.published += 1);
+                    lanes[place].advance(sequence);
+                    self.pass.tally.count(|counts| counts.published += 1);
                 }
                 Outcome::Never(reason) => {
                     blocked.extend(group);
-                    refused.push((place, sequence, reason));
+                    let event = format!("{}:{sequence}", lanes[place].stream);
+                    failures.push((
+                        place,
+                        sequence,
+                        format!("event {event:?} cannot be published: {reason}"),
+                    ));
                 }
                 Outcome::Retry(reason) => {
-                    let error = Error::new(
-                        ErrorKind::Unavailable,
-                        format!("publishing to {}: {reason}", pass.consumer),
-                    );
-                    pass.tally.with(|report| report.error(error));
-                    standings[place].stalled = true;
-                    lane.abandon(sequence);
+                    let message = format!("publishing to {}: {reason}", self.pass.consumer);
+                    self.pass
+                        .tally
+                        .with(|report| report.error(Error::new(ErrorKind::Unavailable, message)));
+                    lanes[place].stall();
                 }
             }
         }
-        for (place, sequence, reason) in refused {
-            let reason = format!(
-                "event {:?} cannot be published: {reason}",
-                format!("{}:{sequence}", lanes[place].stream)
-            );
-            pass.stumble(&mut lanes[place], sequence, reason).await?;
+        self.pass
+            .read_skips(
+                failures
+                    .iter()
+                    .map(|(place, ..)| &lanes[*place].stream)
+                    .collect(),
+            )
+            .await?;
+        for (place, sequence, reason) in failures {
+            self.pass
+                .fail_unless_skipped(&mut lanes[place], sequence, reason);
         }
         Ok(())
     }
 
-    fn decide(&self, pass: &Pass<'_>, lane: &Lane, waiting: &mut bool, next: &Next) -> Move {
-        if let Next::Event(entry) = next {
-            *waiting &= entry.event.time() < pass.engine.live_from;
+    /// Passes over the hole before `oldest`, or says why not: a log that never had that event is
+    /// the wrong log, and its hole proves nothing.
+    async fn start_at(&self, lane: &mut Lane, oldest: Sequence) -> Result<Option<String>, Error> {
+        let head = self.pass.engine.log().head(&lane.stream).await?;
+        if head >= oldest {
+            lane.advance(oldest.previous());
+        }
+        Ok((head < oldest).then(|| {
+            format!(
+                "event {oldest} was delivered, but the log has the stream only through {head}; \
+                 are the events table and the key prefix right?"
+            )
+        }))
+    }
+
+    async fn save(&self, lanes: &[Lane], stored: &mut [Checkpoint], at_once: usize) {
+        let pass = self.pass;
+        let moved = lanes
+            .iter()
+            .zip(stored)
+            .filter(|(lane, stored)| lane.at > stored.sequence);
+        let save = async |(lane, stored): (&Lane, &mut Checkpoint)| {
+            let raised = Checkpoint {
+                sequence: lane.at,
+                ..*stored
+            };
+            // A refusal means that another invocation has got at least as far.
+            let written = pass
+                .engine
+                .write(raised.raise(&pass.consumer, &lane.stream))
+                .await;
+            if pass.tally.check(written).is_some() {
+                *stored = raised;
+            }
+        };
+        let saves: Vec<_> = moved.map(|it| save(it).boxed()).collect();
+        stream::iter(saves).buffer_unordered(at_once).count().await;
+    }
+
+    fn decide(&self, lane: &Lane, waiting: &mut bool, next: &Next) -> Move {
+        let pass = self.pass;
+        if let Next::Event(shared) = next {
+            *waiting &= shared.event.time() < pass.engine.live_from;
         }
         if let Some(through) = lane.skip(next) {
             return Move::Pass(through);
         }
         let event = match next {
-            Next::Event(entry) => &entry.event,
+            Next::Event(shared) => &shared.event,
             // The stream starts at its oldest surviving live event. Past its very beginning, a hole
             // before a recent event could be a live one that has not landed yet.
             Next::Gap(
@@ -265,7 +316,7 @@ impl Ordered {
         if *waiting || !application.filter().matches(event) {
             return Move::Pass(event.sequence);
         }
-        message(application, event, &self.source, &*self.sink).map_or_else(Move::Fail, Move::Send)
+        message(application, event, self.source, &*self.sink).map_or_else(Move::Fail, Move::Send)
     }
 }
 
@@ -279,55 +330,6 @@ pub(crate) fn message(
     let message = Message::for_event(event, source, sink.profile());
     match &application.group {
         None => Ok(message),
-        Some(group) => guarded::run("choosing the group", || Ok(message.group(group(event)))),
+        Some(group) => user_code::run("choosing the group", || Ok(message.group(group(event)))),
     }
-}
-
-/// Passes over the hole before `oldest`. A log that never had that event is the wrong log, and its
-/// hole proves nothing.
-async fn start_at(pass: &Pass<'_>, lane: &mut Lane, oldest: Sequence) -> Result<(), Error> {
-    let head = pass.engine.log().head(&lane.stream).await?;
-    if head >= oldest {
-        lane.advance(oldest.previous());
-        return Ok(());
-    }
-    let reason = format!(
-        "event {oldest} was delivered, but the log has the stream only through {head}; \
-         are the events table and the key prefix right?"
-    );
-    pass.stumble(lane, lane.at.next(), reason).await.map(drop)
-}
-
-/// Moves the lanes to their stored checkpoints.
-async fn start(pass: &Pass<'_>, lanes: &mut [Lane]) -> Result<Vec<Standing>, Error> {
-    let checkpoints = pass.read_checkpoints(lanes).await?;
-    let standing = |checkpoint: Checkpoint| Standing {
-        stored: checkpoint.sequence,
-        waiting: checkpoint.waiting,
-        stalled: false,
-    };
-    Ok(checkpoints.into_iter().map(standing).collect())
-}
-
-async fn save(pass: &Pass<'_>, lanes: &[Lane], standings: &mut [Standing], at_once: usize) {
-    let mut writes = Vec::new();
-    for (lane, standing) in lanes
-        .iter()
-        .zip(standings)
-        .filter(|(lane, standing)| lane.at > standing.stored)
-    {
-        writes.push(async move {
-            let write = Checkpoint {
-                sequence: lane.at,
-                waiting: standing.waiting,
-            }
-            .raise(&pass.consumer, &lane.stream);
-            // A refusal means that another invocation has got at least as far.
-            if pass.tally.check(pass.engine.write(write).await).is_some() {
-                standing.stored = lane.at;
-            }
-        });
-    }
-    let writes = stream::iter(writes).buffer_unordered(at_once);
-    writes.collect::<()>().await;
 }

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::sync::Mutex;
 
 use foldstream_log::{EntityId, Sequence};
 
+use crate::mutex::lock;
 use crate::{Consumer, Error, RowId};
 
 /// What became of a row's events. Where they differ, the later variant stands for the row.
@@ -128,12 +130,8 @@ impl Report {
         *known = outcome.max(*known);
     }
 
+    /// Adds all but `unfinished`, which only the whole delivery can tell.
     pub(crate) fn merge(&mut self, other: Self) {
-        if !other.unfinished.is_empty() {
-            self.unfinished.extend(other.unfinished);
-            self.unfinished.sort_unstable();
-            self.unfinished.dedup();
-        }
         other
             .rows
             .into_iter()
@@ -141,5 +139,36 @@ impl Report {
         self.parked.extend(other.parked);
         other.errors.into_iter().for_each(|error| self.error(error));
         self.counts += other.counts;
+    }
+}
+
+/// A report that concurrent work adds to as it goes, so that it holds when the deadline cuts in.
+#[derive(Default)]
+pub(crate) struct Tally(Mutex<Report>);
+
+impl Tally {
+    pub(crate) fn with<T>(&self, change: impl FnOnce(&mut Report) -> T) -> T {
+        change(&mut lock(&self.0))
+    }
+
+    pub(crate) fn count(&self, change: impl FnOnce(&mut Counts)) {
+        self.with(|report| change(&mut report.counts));
+    }
+
+    /// Keeps the error, if there is one.
+    pub(crate) fn check<T>(&self, result: Result<T, Error>) -> Option<T> {
+        result
+            .map_err(|error| self.with(|report| report.error(error)))
+            .ok()
+    }
+
+    /// Why work was left open.
+    pub(crate) fn first_error(&self) -> Error {
+        self.with(|report| report.errors.first().cloned())
+            .unwrap_or_else(Error::out_of_time)
+    }
+
+    pub(crate) fn take(&self) -> Report {
+        self.with(std::mem::take)
     }
 }

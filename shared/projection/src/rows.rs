@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use crate::definition::{Definition, typed};
 use crate::engine::get_all;
 use crate::fold::Fold;
-use crate::follow::{History, Pass};
+use crate::follower::Follower;
 use crate::format::row::{self, Row};
 use crate::format::{Fields, keys};
 use crate::store::{Item, Query, Range, ViewStore};
@@ -199,13 +199,9 @@ impl<R: Clone + 'static> Rows<R> {
         position: &Position,
         engine: &Engine,
     ) -> Result<Option<Stored<R>>, Error> {
-        let history = History::new(&**engine.log(), Some(engine.application().upcasters()));
-        let pass = Pass::new(engine, self.definition.consumer(), &history);
-        stored(
-            Fold::new(&pass, &self.definition)
-                .row_at(key, position)
-                .await?,
-        )
+        let pass = Follower::new(engine).pass(self.definition.consumer());
+        let fold = Fold::new(&pass, &self.definition);
+        stored(fold.row_at(key, position).await?)
     }
 
     /// Reads a page of an index, which may lag behind the rows.

@@ -79,7 +79,7 @@ fn stream_partition(key: &str, stream: &EntityId) -> String {
 ///
 /// use foldstream_log::{Append, EventLog, MemoryLog, NewEvent, Read};
 /// use foldstream_projection::store::MemoryViews;
-/// use foldstream_projection::{Application, Engine, Feed, Lookup, StreamIndex};
+/// use foldstream_projection::{declare::{Application, Feed, StreamIndex}, operate::Engine, read::Lookup};
 ///
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -5,13 +5,14 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::engine::{by, wind_down};
-use crate::follow::Tally;
+use crate::deadline::{by, wind_down};
+use crate::follower::Follower;
 use crate::format::keys;
 use crate::format::outbox::Head;
 use crate::format::sweep::Work;
+use crate::report::Tally;
 use crate::store::{Item, Query};
-use crate::{Consumer, Engine, Error, Note, Pending, Report, RowId};
+use crate::{Engine, Error, Note, Pending, Report, RowId};
 
 /// A walk over the index, a page of every shard at a time, so that none waits for another.
 struct Listing<'a> {
@@ -132,25 +133,20 @@ impl Engine {
                 note.due <= self.now().as_millisecond() && self.runs(&note.consumer)
             });
             notes.sort_by_key(|note| note.due);
-            let retry = |note| async move {
-                if Instant::now() < stop {
-                    tally.check(self.retry_note(note, deadline, tally).boxed().await);
+            notes.sort_by(|a, b| a.consumer.cmp(&b.consumer));
+            let follower = Follower::new(self);
+            let sets = notes.chunk_by(|a, b| a.consumer == b.consumer);
+            for notes in Vec::from_iter(sets.flat_map(|notes| notes.chunks(100))) {
+                if let Some(following) = tally.check(follower.follow(&notes[0].consumer)) {
+                    for result in following.retry(notes.to_vec(), deadline).boxed().await {
+                        tally.check(result);
+                    }
+                    tally.with(|report| report.merge(following.pass.tally.take()));
                 }
-            };
-            stream::iter(notes)
-                .for_each_concurrent(self.settings().concurrency, retry)
-                .await;
+            }
+            tally.count(|counts| counts.gap_filled += follower.events_read());
         }
         tally.take()
-    }
-
-    /// Whether this engine has the projection or the FIFO destination.
-    pub fn runs(&self, consumer: &Consumer) -> bool {
-        self.application().definition(consumer).is_ok()
-            || self
-                .ordered
-                .iter()
-                .any(|ordered| ordered.consumer() == *consumer)
     }
 
     /// Every parked stream, in no stated order. One that was parked a moment ago may be missing.

@@ -12,7 +12,11 @@ use std::time::Duration;
 
 use foldstream_log::{Append, EventLog, MemoryLog};
 use foldstream_projection::store::MemoryViews;
-use foldstream_projection::{Answer, BoxError, Destination, Engine, Span};
+use foldstream_projection::{
+    BoxError,
+    declare::{Answer, Destination},
+    operate::{Engine, Span},
+};
 use foldstream_shop::{EFFECTS, OrderEvent, application};
 use reqwest::{Client, ClientBuilder, StatusCode, Url, redirect};
 use tokio::time::Instant;
@@ -90,8 +94,8 @@ async fn ship_an_order(destination: Destination) -> Result<Engine, BoxError> {
     Ok(engine)
 }
 
-fn the_order() -> foldstream_projection::RowId {
-    foldstream_projection::RowId::new("open-orders", 1, "o-1")
+fn the_order() -> foldstream_projection::operate::RowId {
+    foldstream_projection::operate::RowId::new("open-orders", 1, "o-1")
 }
 
 #[tokio::main(flavor = "current_thread")]

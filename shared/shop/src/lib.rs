@@ -25,7 +25,7 @@ mod order_balance;
 mod parcel_position;
 mod product_sales;
 
-use foldstream_projection::{Application, Destination};
+use foldstream_projection::declare::{Application, Destination};
 
 pub use events::{OrderEvent, ParcelEvent, PaymentEvent};
 pub use open_orders::{OpenOrder, OrderEffect, open_orders};

@@ -1,7 +1,10 @@
 //! The orders that are placed and neither shipped nor cancelled.
 
 use foldstream_log::Event;
-use foldstream_projection::{BoxError, Change, EffectWindow, IndexKey, Projection, Slot, Source};
+use foldstream_projection::{
+    BoxError,
+    declare::{Change, EffectWindow, IndexKey, Projection, Slot, Source},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::events::add;

@@ -1,7 +1,10 @@
 //! What each order costs and what was paid for it.
 
 use foldstream_log::Event;
-use foldstream_projection::{BoxError, Change, Projection, Source};
+use foldstream_projection::{
+    BoxError,
+    declare::{Change, Projection, Source},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::events::add;

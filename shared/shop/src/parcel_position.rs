@@ -1,6 +1,6 @@
 //! Where each parcel was last seen.
 
-use foldstream_projection::{Change, Projection, Source};
+use foldstream_projection::declare::{Change, Projection, Source};
 use serde::{Deserialize, Serialize};
 
 use crate::ParcelEvent;

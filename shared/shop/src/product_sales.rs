@@ -1,7 +1,10 @@
 //! How many of each product were ordered.
 
 use foldstream_log::Event;
-use foldstream_projection::{BoxError, Change, Placement, Projection, Source};
+use foldstream_projection::{
+    BoxError,
+    declare::{Change, Placement, Projection, Source},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::OrderEvent;

@@ -1,7 +1,10 @@
 //! The read side: a row for each account, and a warning when one runs low.
 
 use foldstream_log::Event;
-use foldstream_projection::{BoxError, Change, EffectWindow, Projection, Source};
+use foldstream_projection::{
+    BoxError,
+    declare::{Change, EffectWindow, Projection, Source},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::EFFECTS;

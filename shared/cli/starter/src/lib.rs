@@ -3,7 +3,7 @@
 pub mod account;
 pub mod balances;
 
-use foldstream_projection::{Application, Destination};
+use foldstream_projection::declare::{Application, Destination};
 
 /// The name of the destination that takes the effects.
 pub const EFFECTS: &str = "effects";

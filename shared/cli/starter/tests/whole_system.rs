@@ -4,7 +4,7 @@ use app::account::{Account, Command};
 use app::balances::balances;
 use foldstream_local::Stack;
 use foldstream_log::Repository;
-use foldstream_projection::Rows;
+use foldstream_projection::read::Rows;
 
 #[tokio::test]
 async fn commands_lead_to_a_row_and_an_effect() -> Result<(), Box<dyn std::error::Error>> {

@@ -3,7 +3,7 @@
 mod standard;
 
 use foldstream_messaging::{EventFilter, Outcome};
-use foldstream_projection::{Application, Engine};
+use foldstream_projection::{declare::Application, operate::Engine};
 use tokio::time::Instant;
 
 use self::standard::Standard;
@@ -21,7 +21,7 @@ use crate::{
 /// use std::time::Duration;
 ///
 /// use foldstream_lambda::{Config, Publisher, Wiring, sdk_loader};
-/// use foldstream_projection::Application;
+/// use foldstream_projection::declare::Application;
 /// use tokio::time::Instant;
 ///
 /// # async fn example(payload: &str) -> Result<(), foldstream_lambda::Error> {

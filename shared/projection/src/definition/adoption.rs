@@ -8,7 +8,7 @@ use crate::store::Key;
 /// Where an existing read model keeps its rows. Its outbox and notes stay in the views table.
 ///
 /// ```
-/// use foldstream_projection::{Adoption, store::Key};
+/// use foldstream_projection::{store::Key, declare::Adoption};
 ///
 /// let adoption = Adoption::new(|order| Key::new("PK", format!("ORDER#{order}")).sort("SK", "SUMMARY"))
 ///     .table("legacy-orders")

@@ -27,7 +27,7 @@ use crate::{Consumer, RowId};
 /// A row or a decoded event, whose type only the closures of its definition know.
 pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 
-type Address = dyn Fn(&Value, &Event) -> Vec<String> + Send + Sync;
+type AddressRows = dyn Fn(&Value, &Event) -> Vec<String> + Send + Sync;
 type Evolve =
     dyn Fn(&str, Option<&Value>, &Value, &Event) -> Result<Change<Value>, String> + Send + Sync;
 type Keyed = dyn Fn(&Value) -> Option<IndexKey> + Send + Sync;
@@ -58,7 +58,7 @@ pub(crate) struct SourceDefinition {
     pub(crate) strict: bool,
     pub(crate) checkpoint: Option<CheckpointAttribute>,
     pub(crate) decode: fn(&Event) -> Result<Option<Value>, String>,
-    pub(crate) address: Arc<Address>,
+    pub(crate) address: Arc<AddressRows>,
     pub(crate) evolve: Arc<Evolve>,
 }
 

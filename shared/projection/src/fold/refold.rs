@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use foldstream_log::{EntityId, Position, Sequence};
 
 use super::Fold;
-use super::step::{self, Rows, Rules, Scope, Step};
+use super::input::{Input, InputEvents};
+use super::step::{self, RowsByKey, Rules, Step};
+use super::work::Attempt;
 use crate::definition::Verdict;
-use crate::follow::{Entry, Gap, Lane, Next, Reading};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::row::{self, Row};
-use crate::store::{Key, Written, limits};
+use crate::pass::{Lane, Portion, Reading, Scope, SharedEvent};
+use crate::store::{Key, limits};
 use crate::{Error, ErrorKind, Placement};
 
 impl Fold<'_> {
@@ -97,10 +99,10 @@ impl Fold<'_> {
                     .map_err(unstorable)?,
             ];
             limits::check_writes(&writes).map_err(unstorable)?;
-            match self.write(writes).await {
-                Ok(Written::Done(_)) => return Ok(true),
-                Err(error) if error.kind() != ErrorKind::Contended => return Err(error),
-                Ok(Written::Refused) | Err(_) => backoff.lost("the row").await?,
+            match self.store(writes).await? {
+                Attempt::Stored => return Ok(true),
+                Attempt::Lost => backoff.lost("the row").await?,
+                Attempt::Unstorable(reason) => return Err(unstorable(reason)),
             }
         }
     }
@@ -145,12 +147,12 @@ impl Fold<'_> {
     }
 
     /// Applies one event to a row in memory, leaving checkpoints and effects aside.
-    pub(crate) fn evolve(&self, row: &mut Row, entry: &Entry) -> Result<(), String> {
-        let Reading::Addressed { source, event, .. } = &*entry.read(self.definition) else {
+    pub(crate) fn evolve(&self, row: &mut Row, shared: &SharedEvent) -> Result<(), String> {
+        let Reading::Addressed { source, event, .. } = &*shared.read(self.definition) else {
             return Ok(());
         };
         let rules = self.rules(Scope::Streams);
-        match step::evolve(&rules, *source, row, event, &entry.event)?.0 {
+        match step::evolve(&rules, *source, row, event, &shared.event)?.0 {
             Verdict::Put(value) => row.set_value(Some(value), rules.now),
             Verdict::Remove => row.set_value(None, rules.now),
             Verdict::Reject(_) => {}
@@ -164,7 +166,8 @@ impl Fold<'_> {
         stream: &EntityId,
         sequence: Sequence,
     ) -> Result<Option<usize>, Error> {
-        let skips = self.pass.skips(stream).await?;
+        self.pass.read_skips(vec![stream]).await?;
+        let skips = self.pass.skips(stream);
         let mut sequence = sequence;
         while let Some(start) = skips.start_of(sequence) {
             sequence = start.previous();
@@ -175,56 +178,57 @@ impl Fold<'_> {
         match self
             .pass
             .history
-            .run(stream, sequence.previous(), sequence, 1)
+            .fetch(stream, sequence.previous(), sequence, 1)
             .await?
         {
-            Ok(entries) => Ok(entries
+            Ok(events) => Ok(events
                 .first()
-                .and_then(|entry| self.definition.source_of(&entry.event.entity_type))),
+                .and_then(|shared| self.definition.source_of(&shared.event.entity_type))),
             Err(gap) => Err(unfoldable(stream, sequence, &gap.reason(sequence))),
         }
     }
 
     async fn refold(
         &self,
-        row: Row,
+        mut row: Row,
         source: usize,
         stream: &EntityId,
         after: Sequence,
         through: Sequence,
     ) -> Result<Row, Error> {
-        let key = row.key.clone();
+        let mut lane = Lane::new(stream.clone(), after, through);
+        (lane.delivered, lane.skips) = (vec![through], Some(self.pass.skips(stream)));
+        while !lane.is_over() {
+            self.pass.gather(vec![&mut lane], Portion::FULL).await?;
+            let page = lane.clone();
+            let events = match self.definition.sources[source].latest {
+                true => InputEvents::Latest {
+                    stream: stream.clone(),
+                    candidates: page.unskipped_events().cloned().collect(),
+                },
+                false => InputEvents::InOrder(page),
+            };
+            row = self.fold_in_memory(row, Input { source, events })?;
+            lane.advance_past_queue();
+        }
+        Ok(row)
+    }
+
+    fn fold_in_memory(&self, row: Row, input: Input) -> Result<Row, Error> {
+        let (key, stream) = (row.key.clone(), input.stream().clone());
         let rules = Rules {
             window: None,
             ..self.rules(Scope::Row(&key))
         };
-        let mut rows = Rows::from([(key.clone(), row)]);
-        let mut lanes = [Lane {
-            source,
-            delivered: vec![through],
-            ..self.pass.lane(stream, after, through)
-        }];
-        while !lanes[0].is_done() {
-            self.pass.gather(&mut lanes).await?;
-            let [lane] = &mut lanes;
-            // A `latest` source takes the newest acceptable event of each page, and minds no gap.
-            lane.latest = self.definition.sources[source].latest;
-            let end = lane.queue.back().map_or(through, |last| match last {
-                Next::Gap(_, Gap::Hole { resumes }) if lane.latest => {
-                    resumes.map_or(through, |(next, _)| next.previous())
-                }
-                _ => lane.skip(last).unwrap_or(last.sequence()),
-            });
-            let mut step = Step::fold(&rules, &rows, &lanes);
-            if let Some((sequence, reason)) = step.reaches.pop().and_then(|reach| reach.failure) {
-                return Err(unfoldable(stream, sequence, &reason));
-            }
-            rows.extend(step.drafts.into_iter().map(|(key, draft)| (key, draft.row)));
-            lanes[0].latest = false;
-            lanes[0].advance(end);
+        let mut step = Step::fold(
+            &rules,
+            &RowsByKey::from([(key.clone(), row.clone())]),
+            &[input],
+        );
+        match step.reaches.pop().and_then(|reach| reach.failure) {
+            Some((sequence, reason)) => Err(unfoldable(&stream, sequence, &reason)),
+            None => Ok(step.drafts.remove(&key).map_or(row, |draft| draft.row)),
         }
-        rows.remove(&key)
-            .ok_or_else(|| unfoldable(stream, through, "the row was lost"))
     }
 }
 

@@ -1,96 +1,78 @@
 //! One step: as many whole events as fit one write. Pure: rows and events in, writes out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use foldstream_log::{Event, Sequence};
 use jiff::Timestamp;
 
+use super::input::{Input, InputEvents};
 use crate::definition::{Change, Definition, NewEffect, Value, Verdict};
-use crate::follow::{Lane, Next, Reading};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::outbox::{Outbox, effect_id};
 use crate::format::row::Row;
+use crate::pass::{Lane, Next, Reading, Scope, SharedEvent};
 use crate::store::limits::{self, MAX_ACTIONS};
 use crate::store::{Key, Write};
-use crate::{Counts, Destination, Effect, EffectWindow, RowOutcome, guarded};
+use crate::{Counts, Destination, Effect, EffectWindow, RowOutcome, user_code};
 
-pub(crate) type Rows = BTreeMap<String, Row>;
+pub(crate) type RowsByKey = BTreeMap<String, Row>;
 
-/// Which rows a step is for, and so where its checkpoints are.
+/// All that a step depends on, apart from its rows and inputs.
 #[derive(Clone, Copy)]
-pub(crate) enum Scope<'a> {
-    /// One row, which keeps the checkpoints.
-    Row(&'a str),
-    /// Every row that the events address; each stream keeps its own checkpoint.
-    Streams,
-}
-
-impl<'a> Scope<'a> {
-    /// The name under which a lane's work is open.
-    pub(crate) fn name(self) -> &'a str {
-        match self {
-            Self::Row(key) => key,
-            Self::Streams => "",
-        }
-    }
-}
-
-/// All that a step depends on, apart from its rows and lanes.
-#[derive(Clone, Copy)]
-pub(crate) struct Rules<'a> {
-    pub(crate) definition: &'a Definition,
-    pub(crate) scope: Scope<'a>,
-    pub(crate) destinations: &'a BTreeMap<String, Destination>,
-    pub(crate) outbox_table: Option<&'a str>,
+pub(super) struct Rules<'a> {
+    pub(super) definition: &'a Definition,
+    pub(super) scope: Scope<'a>,
+    pub(super) destinations: &'a BTreeMap<String, Destination>,
+    pub(super) outbox_table: Option<&'a str>,
     /// The events whose effects are kept; `None` mutes all.
-    pub(crate) window: Option<EffectWindow>,
-    pub(crate) now: Timestamp,
+    pub(super) window: Option<EffectWindow>,
+    pub(super) now: Timestamp,
     /// The most events to take.
-    pub(crate) limit: usize,
+    pub(super) limit: usize,
 }
 
-pub(crate) struct Draft {
-    pub(crate) row: Row,
-    pub(crate) effects: Vec<Effect>,
-    pub(crate) outcome: Option<RowOutcome>,
+pub(super) struct Draft {
+    pub(super) row: Row,
+    pub(super) effects: Vec<Effect>,
+    pub(super) outcome: Option<RowOutcome>,
 }
 
-/// How far a step took one lane.
+/// How far a step took one input.
 #[derive(Default)]
-pub(crate) struct Reach {
+pub(super) struct Reach {
     /// The new checkpoint.
-    pub(crate) checkpoint: Option<Sequence>,
+    pub(super) checkpoint: Option<Sequence>,
     /// The event that it cannot get past.
-    pub(crate) failure: Option<(Sequence, String)>,
-    /// Nothing is left for the lane to do, wherever its checkpoint is.
-    pub(crate) exhausted: bool,
+    pub(super) failure: Option<(Sequence, String)>,
+    /// Nothing is left for the input to do, wherever its checkpoint is.
+    pub(super) exhausted: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Step {
-    pub(crate) drafts: BTreeMap<String, Draft>,
-    /// For each lane that was looked at, in order.
-    pub(crate) reaches: Vec<Reach>,
-    /// The lane and sequence of each event that was taken.
-    pub(crate) taken: Vec<(usize, Sequence)>,
+pub(super) struct Step {
+    pub(super) drafts: BTreeMap<String, Draft>,
+    /// For each input that was looked at, in order.
+    pub(super) reaches: Vec<Reach>,
+    /// The input and sequence of each event that was taken.
+    pub(super) taken: Vec<(usize, Sequence)>,
     /// The row, the event's id and the reason.
-    pub(crate) rejections: Vec<(String, String, String)>,
-    pub(crate) counts: Counts,
+    pub(super) rejections: Vec<(String, String, String)>,
+    pub(super) counts: Counts,
     actions: usize,
 }
 
-enum Halt {
+enum NotTaken {
     /// The event must wait for the next step.
     Full,
     Failed(String),
 }
 
 /// The rows that the next per-stream step may touch: as many as a transaction could hold.
-pub(crate) fn rows_needed(definition: &Definition, lanes: &[Lane]) -> BTreeMap<String, Key> {
+pub(super) fn rows_needed(definition: &Definition, inputs: &[Input]) -> BTreeMap<String, Key> {
     let mut needed = BTreeMap::new();
-    for next in lanes.iter().flat_map(|lane| &lane.queue) {
-        let Next::Event(entry) = next else { continue };
-        let reading = entry.read(definition);
+    for event in inputs.iter().filter_map(Input::lane).flat_map(Lane::events) {
+        let reading = event.read(definition);
         if reading.rows().count() >= MAX_ACTIONS {
             continue;
         }
@@ -113,146 +95,139 @@ pub(crate) fn rows_needed(definition: &Definition, lanes: &[Lane]) -> BTreeMap<S
 }
 
 impl Step {
-    /// Folds the lanes' queued events, lane by lane, until the step is full.
-    pub(crate) fn fold(rules: &Rules<'_>, rows: &Rows, lanes: &[Lane]) -> Self {
+    /// Folds the inputs' events, one input after another, until the step is full.
+    pub(super) fn fold(rules: &Rules<'_>, rows: &RowsByKey, inputs: &[Input]) -> Self {
         let mut step = Self::default();
-        for (place, lane) in lanes.iter().enumerate() {
-            let mut reach = Reach::default();
-            let room = match step.obstacle(rules, rows, lane) {
+        for (place, input) in inputs.iter().enumerate() {
+            step.reaches.push(Reach::default());
+            let folded = match (step.obstacle(rules, rows, input), &input.events) {
                 // The fault is the row's, so it is laid at an event that addresses the row.
-                Some(reason) => {
-                    reach.failure = lane.first_wanted().map(|sequence| (sequence, reason));
-                    reach.exhausted = reach.failure.is_none();
-                    true
+                (Some(reason), _) => {
+                    let failure = input.first_wanted().map(|sequence| (sequence, reason));
+                    step.reaches[place].exhausted = failure.is_none();
+                    step.reaches[place].failure = failure;
+                    Some(())
                 }
-                None if lane.latest => step.fold_newest(rules, rows, (place, lane), &mut reach),
-                None => step.fold_in_order(rules, rows, (place, lane), &mut reach),
+                (None, InputEvents::InOrder(lane)) => {
+                    step.fold_in_order(rules, rows, (place, input), lane)
+                }
+                (None, InputEvents::Latest { candidates, .. }) => {
+                    step.fold_newest(rules, rows, (place, input), candidates)
+                }
             };
-            step.reaches.push(reach);
-            if !room {
+            if folded.is_none() {
                 break;
             }
         }
         step
     }
 
-    fn current<'a>(&'a self, rows: &'a Rows, key: &str) -> Option<&'a Row> {
+    fn current<'a>(&'a self, rows: &'a RowsByKey, key: &str) -> Option<&'a Row> {
         self.drafts
             .get(key)
             .map(|draft| &draft.row)
             .or_else(|| rows.get(key))
     }
 
-    fn obstacle(&self, rules: &Rules<'_>, rows: &Rows, lane: &Lane) -> Option<String> {
+    fn obstacle(&self, rules: &Rules<'_>, rows: &RowsByKey, input: &Input) -> Option<String> {
         let Scope::Row(key) = rules.scope else {
             return None;
         };
         let row = self.current(rows, key)?;
-        row.value.clone().err().or_else(|| {
-            row.admits(rules.definition, lane.source, &lane.stream)
-                .err()
-        })
+        let admitted = || row.admits(rules.definition, input.source, input.stream());
+        row.value.clone().and_then(|_| admitted()).err()
     }
 
-    /// False when the step has no room left.
+    /// `None` when the step has no room left.
     fn fold_in_order(
         &mut self,
         rules: &Rules<'_>,
-        rows: &Rows,
-        (place, lane): (usize, &Lane),
-        reach: &mut Reach,
-    ) -> bool {
+        rows: &RowsByKey,
+        (place, input): (usize, &Input),
+        lane: &Lane,
+    ) -> Option<()> {
         for next in &lane.queue {
-            let checkpoint_item =
-                usize::from(matches!(rules.scope, Scope::Streams) && reach.checkpoint.is_none());
+            let is_first = self.reaches[place].checkpoint.is_none();
+            let checkpoint_item = usize::from(matches!(rules.scope, Scope::Streams) && is_first);
             if self.taken.len() >= rules.limit || self.actions + checkpoint_item > MAX_ACTIONS {
-                return false;
+                return None;
             }
             let result = match (lane.skip(next), next) {
                 (Some(through), _) => {
                     self.counts.passed_over += 1;
                     Ok(through)
                 }
-                (None, Next::Gap(sequence, gap)) => Err(Halt::Failed(gap.reason(*sequence))),
-                (None, Next::Event(entry)) => {
-                    let reading = entry.read(rules.definition);
-                    self.apply(rules, rows, &entry.event, &reading, checkpoint_item)
-                        .map(|_| entry.sequence())
-                }
+                (None, Next::Gap(sequence, gap)) => Err(NotTaken::Failed(gap.reason(*sequence))),
+                (None, Next::Event(event)) => self
+                    .apply(rules, rows, event, checkpoint_item)
+                    .map(|_| event.sequence()),
             };
             match result {
                 Ok(checkpoint) => {
                     self.actions += checkpoint_item;
                     self.taken.push((place, next.sequence()));
-                    self.move_checkpoint(rules, rows, lane, checkpoint, reach);
+                    self.move_checkpoint(rules, rows, (place, input), checkpoint);
                 }
-                Err(Halt::Full) => return false,
-                Err(Halt::Failed(reason)) => {
-                    reach.failure = Some((next.sequence(), reason));
+                Err(NotTaken::Full) => return None,
+                Err(NotTaken::Failed(reason)) => {
+                    self.reaches[place].failure = Some((next.sequence(), reason));
                     break;
                 }
             }
         }
-        true
+        Some(())
     }
 
     fn fold_newest(
         &mut self,
         rules: &Rules<'_>,
-        rows: &Rows,
-        (place, lane): (usize, &Lane),
-        reach: &mut Reach,
-    ) -> bool {
+        rows: &RowsByKey,
+        (place, input): (usize, &Input),
+        candidates: &[Arc<SharedEvent>],
+    ) -> Option<()> {
         if self.taken.len() >= rules.limit {
-            return false;
+            return None;
         }
         let mut last = None;
-        for next in lane
-            .queue
-            .iter()
-            .rev()
-            .filter(|next| lane.skip(next).is_none())
-        {
-            let Next::Event(entry) = next else { continue };
-            match self.apply(rules, rows, &entry.event, &entry.read(rules.definition), 0) {
+        for event in candidates.iter().rev() {
+            match self.apply(rules, rows, event, 0) {
                 Ok(accepted) => {
-                    last = Some(entry.sequence());
+                    last = Some(event.sequence());
                     if accepted {
-                        self.move_checkpoint(rules, rows, lane, entry.sequence(), reach);
+                        self.move_checkpoint(rules, rows, (place, input), event.sequence());
                         break;
                     }
                 }
-                Err(Halt::Full) => return false,
-                Err(Halt::Failed(reason)) => {
-                    reach.failure = Some((entry.sequence(), reason));
+                Err(NotTaken::Full) => return None,
+                Err(NotTaken::Failed(reason)) => {
+                    self.reaches[place].failure = Some((event.sequence(), reason));
                     break;
                 }
             }
         }
         self.taken.extend(last.map(|sequence| (place, sequence)));
-        reach.exhausted = reach.failure.is_none();
-        true
+        self.reaches[place].exhausted = self.reaches[place].failure.is_none();
+        Some(())
     }
 
     fn move_checkpoint(
         &mut self,
         rules: &Rules<'_>,
-        rows: &Rows,
-        lane: &Lane,
+        rows: &RowsByKey,
+        (place, input): (usize, &Input),
         to: Sequence,
-        reach: &mut Reach,
     ) {
-        reach.checkpoint = Some(to);
+        self.reaches[place].checkpoint = Some(to);
         if let Scope::Row(key) = rules.scope
             && let Some(draft) = self.draft(rows, key)
         {
             draft
                 .row
-                .set_checkpoint(rules.definition, lane.source, &lane.stream, to);
+                .set_checkpoint(rules.definition, input.source, input.stream(), to);
         }
     }
 
-    fn draft(&mut self, rows: &Rows, key: &str) -> Option<&mut Draft> {
+    fn draft(&mut self, rows: &RowsByKey, key: &str) -> Option<&mut Draft> {
         if !self.drafts.contains_key(key) {
             self.drafts.insert(
                 key.to_owned(),
@@ -271,18 +246,18 @@ impl Step {
     fn apply(
         &mut self,
         rules: &Rules<'_>,
-        rows: &Rows,
-        cause: &Event,
-        reading: &Reading,
+        rows: &RowsByKey,
+        shared: &SharedEvent,
         extra: usize,
-    ) -> Result<bool, Halt> {
-        let (source, event, addressed) = match reading {
+    ) -> Result<bool, NotTaken> {
+        let (cause, reading) = (&shared.event, shared.read(rules.definition));
+        let (source, event, addressed) = match &*reading {
             Reading::Addressed {
                 source,
                 event,
                 rows,
             } => (*source, event, rows),
-            Reading::Failed(reason) => return Err(Halt::Failed(reason.clone())),
+            Reading::Failed(reason) => return Err(NotTaken::Failed(reason.clone())),
             Reading::PassedOver => {
                 self.counts.passed_over += 1;
                 return Ok(false);
@@ -297,7 +272,7 @@ impl Step {
             Scope::Streams => addressed.keys().collect(),
         };
         let too_large = |actions: usize| {
-            Halt::Failed(format!(
+            NotTaken::Failed(format!(
                 "the event's rows and effects take {actions} writes, and a transaction holds {MAX_ACTIONS}"
             ))
         };
@@ -309,9 +284,9 @@ impl Step {
             .is_some_and(|window| window.contains(cause.time()));
         let (mut changes, mut actions) = (Vec::new(), self.actions + extra);
         for key in keys {
-            let row = self.current(rows, key).ok_or(Halt::Full)?;
+            let row = self.current(rows, key).ok_or(NotTaken::Full)?;
             let (verdict, effects) =
-                evolve(rules, source, row, event, cause).map_err(Halt::Failed)?;
+                evolve(rules, source, row, event, cause).map_err(NotTaken::Failed)?;
             let draft = self.drafts.get(key);
             actions += usize::from(draft.is_none());
             if live && !effects.is_empty() {
@@ -324,7 +299,7 @@ impl Step {
             return Err(if self.taken.is_empty() {
                 too_large(actions)
             } else {
-                Halt::Full
+                NotTaken::Full
             });
         }
         let mut accepted = false;
@@ -340,7 +315,7 @@ impl Step {
     fn commit(
         &mut self,
         rules: &Rules<'_>,
-        rows: &Rows,
+        rows: &RowsByKey,
         key: &str,
         cause: &Event,
         verdict: Verdict<Value>,
@@ -398,19 +373,17 @@ impl Step {
 
     /// The step's writes, each guarded by what was read, or why they cannot be stored. A row whose
     /// event was rejected is written too: only its guard shows that the row was current.
-    pub(crate) fn writes(
+    pub(super) fn writes(
         &mut self,
         rules: &Rules<'_>,
-        rows: &Rows,
-        lanes: &[Lane],
+        rows: &RowsByKey,
+        inputs: &[Input],
     ) -> Result<Vec<Write>, String> {
         let mut writes = Vec::new();
         if let Scope::Streams = rules.scope {
             let consumer = rules.definition.consumer();
-            let moved = lanes
-                .iter()
-                .zip(&self.reaches)
-                .filter_map(|(lane, reach)| Some((lane, reach.checkpoint?)));
+            let moved = inputs.iter().zip(&self.reaches);
+            let moved = moved.filter_map(|(input, reach)| input.lane().zip(reach.checkpoint));
             writes.extend(
                 moved.map(|(lane, to)| Checkpoint::advance(&consumer, &lane.stream, lane.at, to)),
             );
@@ -457,7 +430,7 @@ pub(super) fn evolve(
 ) -> Result<(Verdict<Value>, Vec<Routed>), String> {
     let source = &rules.definition.sources[source];
     let value = row.value.clone()?;
-    guarded::run("evolving", || {
+    user_code::run("evolving", || {
         let Change { verdict, effects } = (source.evolve)(&row.key, value.as_ref(), event, cause)?;
         if effects.is_empty() || matches!(verdict, Verdict::Reject(_)) {
             return Ok((verdict, Vec::new()));

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::sweep::{self, Work};
 use super::{Fields, item, keys, number, text, time, unchanged};
 use crate::store::{Action, Condition, Item, Key, Write};
-use crate::{Consumer, Error};
+use crate::{Consumer, Error, Failure, RetryPolicy};
 
 const REVISION: &str = "_revision";
 
@@ -40,6 +40,21 @@ impl Note {
         Timestamp::from_millisecond(self.due).ok()
     }
 
+    /// A note for this failure alone, not yet stored.
+    pub(crate) fn new(failure: &Failure, policy: RetryPolicy, now: Timestamp) -> Self {
+        Self {
+            consumer: failure.consumer.clone(),
+            stream: failure.stream.clone(),
+            from: failure.sequence,
+            through: failure.sequence,
+            reason: failure.reason.clone(),
+            retries: 0,
+            since: now,
+            due: sweep::due_after_failures(policy, 1, now),
+            revision: String::new(),
+        }
+    }
+
     pub(crate) fn key(consumer: &Consumer, stream: &EntityId) -> Key {
         keys::key(keys::stream_partition(consumer, stream), "note")
     }
@@ -68,8 +83,9 @@ impl Note {
         })
     }
 
-    /// Stores the note in place of the one that was read with revision `read`.
-    pub(crate) fn put(&self, read: Option<&str>) -> Write {
+    /// Gives the note a new revision, and stores it in place of the one that it had.
+    pub(crate) fn put(&mut self) -> Write {
+        let read = std::mem::replace(&mut self.revision, ulid::Ulid::generate().to_string());
         let partition = keys::stream_partition(&self.consumer, &self.stream);
         let mut body = item([
             ("_stream", text(self.stream.as_str())),
@@ -89,13 +105,13 @@ impl Note {
             Consumer::Publisher { destination } => item([("_destination", text(destination))]),
         });
         Write::new(Self::key(&self.consumer, &self.stream), Action::Put(body))
-            .only_if(unchanged(REVISION, read.map(text)))
+            .only_if(Condition::Equal(REVISION.into(), text(read)))
     }
 
     /// Stores the note in place of the item that was read, even one that is not a sound note.
-    pub(crate) fn put_over(&self, read: Option<&Item>) -> Write {
+    pub(crate) fn put_over(&mut self, read: Option<&Item>) -> Write {
         let revision = read.and_then(|item| item.get(REVISION)).cloned();
-        self.put(None).only_if(unchanged(REVISION, revision))
+        self.put().only_if(unchanged(REVISION, revision))
     }
 
     /// Deletes the note, unless more was acknowledged behind it since it was read.

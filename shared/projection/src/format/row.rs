@@ -9,7 +9,7 @@ use super::outbox::Head;
 use super::{Fields, keys, number, text, time, unchanged};
 use crate::definition::{Definition, Value};
 use crate::store::{Action, AttributeValue, Condition, Item, Key, Write, limits};
-use crate::{Error, ErrorKind, Placement, SecondStream, guarded};
+use crate::{Error, ErrorKind, Placement, SecondStream, user_code};
 
 /// The most streams that can feed a row which keeps their checkpoints itself. Each one is in every
 /// write of the row, and a row that many streams feed is better off with [`Placement::PerStream`].
@@ -60,7 +60,7 @@ pub(crate) fn locate(definition: &Definition, key: &str) -> Result<Key, String> 
             "row",
         ));
     };
-    guarded::run("making the row's key", || {
+    user_code::run("making the row's key", || {
         let location = adoption.key(key);
         limits::check_key(&location).map(|_| location)
     })
@@ -146,7 +146,7 @@ impl Row {
             row.checkpoints.clear();
         } else if row.removed.is_none() {
             item.retain(|name, _| !is_reserved(definition, name));
-            row.value = guarded::run(
+            row.value = user_code::run(
                 &format!("the stored row {:?} no longer decodes", row.key),
                 || (definition.decode)(item),
             )
@@ -302,7 +302,7 @@ impl Row {
         let Some(value) = self.value.clone()? else {
             return Ok(Item::new());
         };
-        guarded::run(&format!("storing row {:?}", self.key), || {
+        user_code::run(&format!("storing row {:?}", self.key), || {
             let mut item = (definition.encode)(&value)?;
             if let Some(shape) = &definition.shape {
                 shape(&value, &mut item);

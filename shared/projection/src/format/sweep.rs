@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 
 use super::keys;
+use crate::RetryPolicy;
 use crate::store::{Query, Range};
 
 pub(crate) const INDEX: &str = "sweep";
@@ -53,4 +54,10 @@ impl Work {
 pub(crate) fn due_after(now: Timestamp, wait: std::time::Duration) -> i64 {
     now.as_millisecond()
         .saturating_add(i64::try_from(wait.as_millis()).unwrap_or(NEVER))
+}
+
+/// When work that has failed this often is next due under `policy`.
+pub(crate) fn due_after_failures(policy: RetryPolicy, failures: u32, now: Timestamp) -> i64 {
+    let wait = policy.wait(failures, fastrand::f64());
+    wait.map_or(NEVER, |wait| due_after(now, wait))
 }

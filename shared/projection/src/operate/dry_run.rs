@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use foldstream_messaging::{Message, Outcome, Profile, Sink};
 use tokio::sync::Mutex;
 
 use crate::store::{Action, Item, Key, MemoryViews, Page, Query, Scan, ViewStore, Write, Written};
-use crate::{Engine, Error};
+use crate::{Destination, Engine, Error};
 
 /// Past this many items, what was written is forgotten, so that memory stays flat.
 const MAX_KEPT: usize = 100_000;
@@ -24,21 +25,25 @@ impl Engine {
             real: Arc::clone(self.views()),
             kept: Mutex::default(),
         };
-        self.muted(Arc::new(overlay))
+        let mut application = self.application.clone();
+        application.settings.drain_time = Duration::ZERO;
+        for destination in application.destinations.values_mut() {
+            *destination = Destination::queue("UNCONNECTED");
+        }
+        let mut dry = Self::builder(application, Arc::clone(self.log()), Arc::new(overlay)).engine;
+        dry.clock = Arc::clone(&self.clock);
+        (dry.live_from, dry.outbox_table) = (self.live_from, self.outbox_table.clone());
+        (dry.ordered, dry.is_dry) = (self.ordered.clone(), true);
+        dry
     }
 
+    /// `sink`, or on a dry run one with the same name and limits that sends nothing.
     pub(crate) fn unless_dry(&self, sink: &Arc<dyn Sink>) -> Arc<dyn Sink> {
-        if self.is_dry {
-            mute(sink)
-        } else {
-            Arc::clone(sink)
+        match self.is_dry {
+            true => Arc::new(Mute(sink.profile().clone())),
+            false => Arc::clone(sink),
         }
     }
-}
-
-/// A sink with the same name and limits that takes everything and sends nothing.
-pub(crate) fn mute(sink: &Arc<dyn Sink>) -> Arc<dyn Sink> {
-    Arc::new(Mute(sink.profile().clone()))
 }
 
 struct Mute(Profile);
@@ -56,17 +61,17 @@ impl Sink for Mute {
 
 struct Overlay {
     real: Arc<dyn ViewStore>,
-    kept: Mutex<Kept>,
+    kept: Mutex<Copies>,
 }
 
 #[derive(Default)]
-struct Kept {
+struct Copies {
     /// The keys that `items` answers for, whether it has an item or not.
     known: BTreeSet<Key>,
     items: MemoryViews,
 }
 
-impl Kept {
+impl Copies {
     async fn forget(&mut self) -> Result<(), Error> {
         let jobs = std::mem::take(self)
             .items
@@ -91,7 +96,7 @@ impl Kept {
 
 impl Overlay {
     /// Copies the items in, and holds them there.
-    async fn load(&self, keys: &[Key]) -> Result<tokio::sync::MutexGuard<'_, Kept>, Error> {
+    async fn load(&self, keys: &[Key]) -> Result<tokio::sync::MutexGuard<'_, Copies>, Error> {
         let mut kept = self.kept.lock().await;
         if kept.known.len() > MAX_KEPT {
             kept.forget().await?;

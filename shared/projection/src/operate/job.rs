@@ -11,9 +11,10 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::Republish;
-use crate::engine::{by, wind_down};
-use crate::follow::Lane;
+use crate::deadline::{by, wind_down};
+use crate::follower::Follower;
 use crate::format::job;
+use crate::pass::Lane;
 use crate::store::Written;
 use crate::{Consumer, Engine, Error, ErrorKind};
 
@@ -120,7 +121,7 @@ impl JobState {
 }
 
 /// One call's work on a segment.
-pub(super) struct Stint<'a> {
+pub(super) struct SegmentWorker<'a> {
     engine: &'a Engine,
     job: &'a Job,
     pub(super) state: SegmentState,
@@ -132,7 +133,7 @@ pub(super) struct Stint<'a> {
     pub(super) deadline: Instant,
 }
 
-impl Stint<'_> {
+impl SegmentWorker<'_> {
     fn at_most(&self, limit: usize) -> usize {
         self.rate
             .map_or(limit, |rate| limit.min(rate.get() as usize))
@@ -154,7 +155,7 @@ impl Stint<'_> {
         let moved = lanes.iter().filter(|lane| lane.at > Sequence::ZERO);
         self.state.reached = moved.map(|lane| (lane.stream.clone(), lane.at)).collect();
         // The end of a page is saved anyway.
-        if lanes.iter().all(Lane::is_done) {
+        if lanes.iter().all(|lane| lane.at >= lane.target) {
             Ok(())
         } else {
             self.save().await
@@ -208,18 +209,54 @@ impl Stint<'_> {
         };
         let mut lanes: Vec<_> = streams.iter().map(lane).collect();
         match self.job {
-            Job::Backfill(consumer) => {
-                self.engine
-                    .backfill_page(consumer, &mut lanes, self)
+            Job::Backfill(consumer) => self.backfill(consumer, &mut lanes).boxed().await?,
+            Job::Republish(republish) => {
+                republish
+                    .send_page(self.engine, &mut lanes, self)
                     .boxed()
                     .await?
             }
-            Job::Republish(republish) => republish.send_page(self.engine, &mut lanes, self).await?,
         }
         self.state.totals.streams += lanes.len() as u64;
         self.state.reached.clear();
         (self.state.done, self.state.cursor) = (cursor.is_none(), cursor);
         self.save().await
+    }
+
+    /// Catches a page of streams up together, so that they share reads and transactions.
+    async fn backfill(&mut self, consumer: &Consumer, lanes: &mut [Lane]) -> Result<(), Error> {
+        let following = Follower::new(self.engine).follow(consumer)?;
+        let pass = &following.pass;
+        lanes
+            .iter()
+            .for_each(|lane| pass.park_on_failure(&lane.stream, lane.target));
+        following.start(lanes, self.stop).await?;
+        while lanes.iter().any(|lane| lane.at < lane.target) {
+            let most = self.next_round().await?;
+            let events = following.round(lanes, most, self.stop).await;
+            following.park(self.deadline).await;
+            for lane in lanes.iter_mut().filter(|lane| pass.is_parked(&lane.stream)) {
+                // The note now answers for the rest of the stream.
+                lane.advance(lane.target);
+            }
+            let (error, counts) = (pass.tally.first_error(), pass.tally.take().counts);
+            let totals = Totals {
+                events,
+                folded: counts.folded,
+                effects: counts.effects_stored,
+                muted: counts.effects_muted,
+                failed: counts.parked,
+                ..Totals::default()
+            };
+            self.end_round(lanes, totals).await?;
+            if lanes
+                .iter()
+                .any(|lane| lane.is_over() && lane.at < lane.target)
+            {
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     async fn list(&self) -> Result<(Vec<StreamInfo>, Option<String>), Error> {
@@ -359,7 +396,7 @@ impl Engine {
         // The call before may have ended right after a round, which takes up to a second of the rate.
         let owed =
             Duration::from_secs(1).min(deadline.saturating_duration_since(Instant::now()) / 2);
-        let mut stint = Stint {
+        let mut worker = SegmentWorker {
             engine: self,
             job,
             state,
@@ -369,12 +406,12 @@ impl Engine {
             deadline,
         };
         let mut backoff = self.settings().conflicts.start();
-        while !stint.state.done {
-            match stint.page().await {
+        while !worker.state.done {
+            match worker.page().await {
                 Ok(()) => backoff.reset(),
                 Err(error) if error.kind() == ErrorKind::OutOfTime => break,
                 Err(error) if error.kind() == ErrorKind::Contended => {
-                    let waited = tokio::time::timeout_at(stint.stop, backoff.wait()).await;
+                    let waited = tokio::time::timeout_at(worker.stop, backoff.wait()).await;
                     if waited == Ok(false) {
                         return Err(error);
                     }
@@ -382,7 +419,7 @@ impl Engine {
                 Err(error) => return Err(error),
             }
         }
-        Ok(stint.state)
+        Ok(worker.state)
     }
 }
 

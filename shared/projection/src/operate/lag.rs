@@ -1,14 +1,14 @@
 //! Finding events that a projection has not folded.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use foldstream_log::{EntityId, Position, Sequence, StreamInfo};
 
-use super::{Fault, Finding};
+use super::{Finding, FindingKind};
 use crate::definition::Definition;
 use crate::fold::Fold;
-use crate::follow::{Entry, History, Lane, Pass, Reading};
+use crate::follower::Follower;
+use crate::pass::{Lane, Portion, Reading, SharedEvent};
 use crate::store::Key;
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
@@ -24,14 +24,14 @@ impl Expected {
     pub(super) fn add(
         &mut self,
         definition: &Definition,
-        entry: &Entry,
+        shared: &SharedEvent,
         wanted: impl Fn(&str) -> bool,
     ) {
-        if let Reading::Addressed { source, rows, .. } = &*entry.read(definition) {
+        if let Reading::Addressed { source, rows, .. } = &*shared.read(definition) {
             for (key, location) in rows.iter().filter(|(key, _)| wanted(key)) {
                 self.0.insert(
-                    (key.clone(), entry.event.entity_id.clone()),
-                    (location.clone(), entry.sequence(), *source),
+                    (key.clone(), shared.event.entity_id.clone()),
+                    (location.clone(), shared.sequence(), *source),
                 );
             }
         }
@@ -64,14 +64,14 @@ impl Expected {
         );
         while rest.peek().is_some() {
             let part: Vec<_> = rest.by_ref().take(100).collect();
-            let history = History::new(&**engine.log(), Some(engine.application().upcasters()));
-            let pass = Pass::new(engine, definition.consumer(), &history);
+            let pass = Follower::new(engine).pass(definition.consumer());
             let fold = Fold::new(&pass, definition);
             let rows = fold
                 .read_rows(
                     part.iter()
                         .map(|((key, _), (location, ..))| (key.clone(), location.clone()))
                         .collect(),
+                    Vec::new(),
                 )
                 .await?;
             let mut lanes: Vec<_> = part
@@ -79,7 +79,7 @@ impl Expected {
                 .map(|((_, stream), (_, last, _))| Lane::new(stream.clone(), Sequence::ZERO, *last))
                 .collect();
             if definition.placement == Placement::PerStream {
-                pass.read_checkpoints(&mut lanes).await?;
+                pass.read_checkpoints(lanes.iter_mut().collect()).await?;
             }
             for (((key, stream), (location, last, source)), lane) in part.into_iter().zip(lanes) {
                 let row = &rows[&key];
@@ -109,9 +109,9 @@ impl Expected {
                     }
                 }
                 let fault = if row.revision.is_none() && matches!(row.value, Ok(None)) {
-                    Fault::Missing
+                    FindingKind::Missing
                 } else {
-                    Fault::Behind
+                    FindingKind::Behind
                 };
                 let detail = format!(
                     "it has stream {:?} through event {checkpoint}, and lacks event {last}",
@@ -130,22 +130,6 @@ impl Expected {
     }
 }
 
-/// The entries that no operator has skipped. `lanes` are those of the round that gave them.
-pub(super) fn unskipped<'a>(
-    entries: &'a [Arc<Entry>],
-    lanes: &'a [Lane],
-) -> impl Iterator<Item = &'a Arc<Entry>> {
-    let skips: BTreeMap<_, _> = lanes
-        .iter()
-        .filter_map(|lane| Some((&lane.stream, lane.skips.as_ref()?)))
-        .collect();
-    entries.iter().filter(move |entry| {
-        skips
-            .get(&entry.event.entity_id)
-            .is_none_or(|skips| skips.covering(entry.sequence()).is_none())
-    })
-}
-
 impl Engine {
     /// The rows that lack one of the last five events of these streams, as of now. It is a cheap
     /// look at a sample: events that are merely on their way show too.
@@ -159,8 +143,7 @@ impl Engine {
         streams: &[StreamInfo],
     ) -> Result<Vec<Finding>, Error> {
         let definition = self.application().definition(consumer)?;
-        let history = History::new(&**self.log(), Some(self.application().upcasters()));
-        let pass = Pass::new(self, consumer.clone(), &history);
+        let pass = Follower::new(self).pass(consumer.clone());
         let lane = |stream: &StreamInfo| {
             let after = Sequence::new(stream.head.get().saturating_sub(PROBED_EVENTS).max(0));
             Lane::new(stream.entity_id.clone(), after, stream.head)
@@ -171,14 +154,13 @@ impl Engine {
             .map(lane)
             .collect();
         let mut expected = Expected::default();
-        while !lanes.iter().all(Lane::is_done) {
-            let round = pass.round(&mut lanes, usize::MAX).await?;
-            unskipped(&round.entries, &lanes)
-                .for_each(|entry| expected.add(definition, entry, |_| true));
-            lanes
-                .iter_mut()
-                .zip(round.ends)
-                .for_each(|(lane, end)| lane.advance(end));
+        while !lanes.iter().all(Lane::is_over) {
+            pass.gather(lanes.iter_mut().collect(), Portion::FULL)
+                .await?;
+            for event in lanes.iter().flat_map(Lane::unskipped_events) {
+                expected.add(definition, event, |_| true);
+            }
+            lanes.iter_mut().for_each(Lane::advance_past_queue);
         }
         expected.check(self, definition).await
     }

@@ -1,6 +1,5 @@
-//! Work on a whole log or a whole projection: backfill, republish, verify and drop.
+//! Running an application, and looking after it. [`Engine`] is the way in.
 
-mod backfill;
 mod drop;
 mod dry_run;
 mod job;
@@ -9,8 +8,12 @@ mod republish;
 mod verify;
 mod verify_streams;
 
-pub use drop::Remains;
-pub(crate) use dry_run::mute;
-pub use job::{Job, JobState, MAX_SEGMENTS, SegmentState, Start, Totals};
-pub use republish::Republish;
-pub use verify::{Fault, Finding, Notice, Verification, Verified};
+pub use self::drop::Remains;
+pub use self::job::{Job, JobState, MAX_SEGMENTS, SegmentState, Start, Totals};
+pub use self::republish::Republish;
+pub use self::verify::{Finding, FindingKind, Notice, Verification, Verified};
+pub use crate::engine::{Engine, EngineBuilder};
+pub use crate::follower::{Progress, Span};
+pub use crate::names::{Consumer, RowId};
+pub use crate::report::{Counts, Failure, Report, RowOutcome};
+pub use crate::{format::note::Note, outbox::Pending};

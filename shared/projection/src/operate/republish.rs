@@ -4,24 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use foldstream_log::{
-    EntityId, ErrorKind as LogErrorKind, Event, EventLog, Segment, Sequence, StreamInfo,
-};
+use foldstream_log::{EntityId, Event, EventLog, Segment, StreamInfo};
 use foldstream_messaging::{EventFilter, Message, Outcome, Sink, deliver};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
-use super::job::Stint;
+use super::job::SegmentWorker;
 use super::{Job, Totals};
-use crate::engine::by;
-use crate::follow::{History, Lane, Pass};
+use crate::deadline::by;
+use crate::follower::{Follower, Following};
 use crate::format::keys;
-use crate::publish::{Ordered, message};
-use crate::{EffectWindow, Engine, Error, ErrorKind};
+use crate::pass::{Gap, Lane, Portion, SharedEvent};
+use crate::publish::message;
+use crate::{Consumer, EffectWindow, Engine, Error, ErrorKind};
 
-/// A page of the log can be a megabyte, so this many reads bound a round's memory.
-const READS_AT_ONCE: usize = 16;
-const MAX_ROUND_BYTES: usize = 4 << 20;
+const HEADS_AT_ONCE: usize = 16;
 
 /// Which events to send again, and where. Events that the application does not publish never go.
 ///
@@ -144,7 +141,7 @@ impl Republish {
         Ok(Some((
             stream::iter(named)
                 .map(describe)
-                .buffered(READS_AT_ONCE)
+                .buffered(HEADS_AT_ONCE)
                 .try_collect()
                 .await?,
             cursor,
@@ -155,30 +152,48 @@ impl Republish {
         &self,
         engine: &Engine,
         lanes: &mut [Lane],
-        stint: &mut Stint<'_>,
+        worker: &mut SegmentWorker<'_>,
     ) -> Result<(), Error> {
         let window = EffectWindow::new(self.since, self.until);
-        while !lanes.iter().all(Lane::is_done) {
-            let most = stint.next_round().await?;
-            let mut totals = Totals::default();
-            let (mut events, ends) =
-                by(stint.stop, read(&**engine.log(), lanes, most, &mut totals)).await?;
-            events.retain(|event| {
-                window.contains(event.time())
-                    && self.filter.matches(event)
-                    && engine.application().filter().matches(event)
-            });
-            if let Some(ordered) = engine
-                .ordered
-                .iter()
-                .find(|ordered| ordered.is_for(&*self.sink))
-            {
-                events = catch_up(engine, ordered, events, stint, &mut totals).await?;
+        let is_selected = |event: &Event| {
+            window.contains(event.time())
+                && self.filter.matches(event)
+                && engine.application().filter().matches(event)
+        };
+        let destination = self.sink.profile().name().to_owned();
+        let (follower, consumer) = (Follower::new(engine), Consumer::Publisher { destination });
+        let pass = follower.pass(consumer.clone());
+        // Whatever survives in the log is sent, so neither skips nor holes matter here.
+        lanes
+            .iter_mut()
+            .for_each(|lane| lane.skips = Some(Arc::default()));
+        while !lanes.iter().all(Lane::is_over) {
+            let portion = Portion {
+                events: worker.next_round().await?,
+                ..Portion::FULL
+            };
+            by(
+                worker.stop,
+                pass.gather(lanes.iter_mut().collect(), portion),
+            )
+            .await?;
+            let mut events: Vec<_> = lanes.iter().flat_map(Lane::events).cloned().collect();
+            let mut totals = Totals {
+                events: events.len() as u64,
+                ..Totals::default()
+            };
+            events.retain(|it| is_selected(&it.event));
+            if let Ok(ordered) = follower.follow(&consumer) {
+                events = publish_first(&ordered, events, worker, &mut totals).await?;
             }
-            self.send(engine, &events, stint, &mut totals).await?;
-            ends.into_iter()
-                .for_each(|(place, end)| lanes[place].advance(end));
-            stint.end_round(lanes, totals).await?;
+            self.send(engine, &events, worker, &mut totals).await?;
+            for lane in lanes.iter_mut() {
+                if let Some((sequence, Gap::Broken(reason))) = lane.gap() {
+                    refuse(&format!("{}:{sequence}", lane.stream), reason, &mut totals);
+                }
+                lane.advance_past_queue();
+            }
+            worker.end_round(lanes, totals).await?;
         }
         Ok(())
     }
@@ -186,16 +201,16 @@ impl Republish {
     async fn send(
         &self,
         engine: &Engine,
-        events: &[Event],
-        stint: &Stint<'_>,
+        events: &[Arc<SharedEvent>],
+        worker: &SegmentWorker<'_>,
         totals: &mut Totals,
     ) -> Result<(), Error> {
         let mut waiting: Vec<(&Event, Message)> = Vec::new();
-        for event in events {
+        for event in events.iter().map(|it| &it.event) {
             match message(engine.application(), event, &self.source, &*self.sink) {
                 Ok(message) => waiting.push((
                     event,
-                    message.deduplication_id(format!("{}:{}", stint.state.run, event.id)),
+                    message.deduplication_id(format!("{}:{}", worker.state.run, event.id)),
                 )),
                 Err(reason) => refuse(&event.id, &reason, totals),
             }
@@ -204,7 +219,7 @@ impl Republish {
         while !waiting.is_empty() {
             let (events, messages): (Vec<_>, Vec<_>) =
                 std::mem::take(&mut waiting).into_iter().unzip();
-            let outcomes = deliver(&*engine.unless_dry(&self.sink), &messages, stint.stop).await;
+            let outcomes = deliver(&*engine.unless_dry(&self.sink), &messages, worker.stop).await;
             let (failed, mut outage) = (totals.failed, None);
             for ((event, message), outcome) in events.into_iter().zip(messages).zip(outcomes) {
                 match outcome {
@@ -217,7 +232,7 @@ impl Republish {
                 }
             }
             if let Some(reason) = outage.filter(|_| totals.failed == failed) {
-                if tokio::time::Instant::now() >= stint.stop {
+                if tokio::time::Instant::now() >= worker.stop {
                     return Err(Error::out_of_time());
                 }
                 return Err(Error::new(
@@ -235,106 +250,36 @@ fn refuse(event: &str, reason: &str, totals: &mut Totals) {
     totals.failed += 1;
 }
 
-/// A page of each lane, as far as a round goes, and where each of those lanes then is. Holes do
-/// not matter here: whatever survives is sent.
-async fn read(
-    log: &dyn EventLog,
-    lanes: &[Lane],
-    most: usize,
-    totals: &mut Totals,
-) -> Result<(Vec<Event>, Vec<(usize, Sequence)>), Error> {
-    let open: Vec<_> = lanes
-        .iter()
-        .enumerate()
-        .filter(|(_, lane)| !lane.is_done())
-        .collect();
-    let share = (most / open.len().max(1)).max(1);
-    let reads: Vec<_> = open
-        .iter()
-        .map(|(_, lane)| log.read_page(&lane.stream, lane.at, Some(lane.target), share))
-        .collect();
-    let mut pages = stream::iter(reads).buffered(READS_AT_ONCE);
-    let (mut events, mut ends, mut bytes) = (Vec::new(), Vec::new(), 0);
-    for (place, lane) in open {
-        match pages.next().await {
-            Some(Ok(page)) => {
-                let last = page.events.last().filter(|_| page.more);
-                ends.push((place, last.map_or(lane.target, |last| last.sequence)));
-                bytes += page
-                    .events
-                    .iter()
-                    .map(|event| event.payload.len())
-                    .sum::<usize>();
-                events.extend(page.events);
-            }
-            Some(Err(error)) if error.kind() == LogErrorKind::InvalidRecord => {
-                refuse(
-                    &format!("{}:{}", lane.stream, lane.at.next()),
-                    &error.to_string(),
-                    totals,
-                );
-                ends.push((place, lane.at.next()));
-            }
-            Some(Err(error)) => return Err(error.into()),
-            None => break,
-        }
-        if bytes > MAX_ROUND_BYTES {
-            break;
-        }
-    }
-    totals.events += events.len() as u64;
-    Ok((events, ends))
-}
-
 /// Has the ordered publisher send those of `events` that it has not yet sent, and all before them,
 /// so that republishing cannot open a hole. Gives the rest, which are to be sent again.
-async fn catch_up(
-    engine: &Engine,
-    ordered: &Ordered,
-    events: Vec<Event>,
-    stint: &Stint<'_>,
+async fn publish_first(
+    ordered: &Following<'_>,
+    mut events: Vec<Arc<SharedEvent>>,
+    worker: &SegmentWorker<'_>,
     totals: &mut Totals,
-) -> Result<Vec<Event>, Error> {
-    let history = History::new(&**engine.log(), None);
-    let pass = Pass::new(engine, ordered.consumer(), &history);
-    let entries: Vec<_> = events
+) -> Result<Vec<Arc<SharedEvent>>, Error> {
+    let pass = &ordered.pass;
+    let streams = events.chunk_by(|a, b| a.stream() == b.stream());
+    let mut lanes: Vec<_> = streams.map(Lane::for_delivered).collect();
+    lanes
         .iter()
-        .map(|event| history.deliver(event.clone()))
-        .collect();
-    let lasts: BTreeMap<_, _> = events
-        .iter()
-        .map(|event| (event.entity_id.clone(), event.sequence))
-        .collect();
-    let mut lanes: Vec<_> = lasts
-        .iter()
-        .map(|(stream, last)| Lane::new(stream.clone(), Sequence::ZERO, *last))
-        .collect();
-    by(stint.stop, pass.read_checkpoints(&mut lanes)).await?;
-    let sent: BTreeMap<_, _> = lanes
-        .into_iter()
-        .map(|lane| (lane.stream, lane.at))
-        .collect();
-    ordered.publish(&pass, &entries, stint.stop).await;
-    for failure in pass.failures() {
-        by(
-            stint.deadline,
-            engine.park(&failure, lasts[&failure.stream], &pass.tally),
-        )
-        .await?;
+        .for_each(|lane| pass.park_on_failure(&lane.stream, lane.target));
+    by(
+        worker.stop,
+        pass.read_checkpoints(lanes.iter_mut().collect()),
+    )
+    .await?;
+    ordered.handle(&events, worker.stop).await;
+    ordered.park(worker.deadline).await;
+    if !lanes.iter().all(|lane| pass.may_acknowledge(&lane.stream)) {
+        return Err(pass.tally.first_error());
     }
-    let report = pass.tally.take();
-    totals.published += report.counts.published;
-    totals.failed += report.counts.parked;
-    if lasts.keys().any(|stream| pass.is_open(stream)) {
-        return Err(report
-            .errors
-            .into_iter()
-            .next()
-            .unwrap_or_else(Error::out_of_time));
-    }
+    let counts = pass.tally.take().counts;
+    totals.published += counts.published;
+    totals.failed += counts.parked;
+    let sent: BTreeMap<_, _> = lanes.iter().map(|lane| (&lane.stream, lane.at)).collect();
     // The ordered publisher passes over what lies before `LIVE_FROM`, but here it was asked for.
-    Ok(events
-        .into_iter()
-        .filter(|event| event.sequence <= sent[&event.entity_id] || event.time() < engine.live_from)
-        .collect())
+    events
+        .retain(|it| it.sequence() <= sent[it.stream()] || it.event.time() < pass.engine.live_from);
+    Ok(events)
 }

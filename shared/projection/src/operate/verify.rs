@@ -12,14 +12,15 @@ use foldstream_log::{EntityId, Segment, Sequence};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 
-use super::lag::{Expected, unskipped};
+use super::lag::Expected;
 use super::verify_streams::Refolded;
 use crate::definition::Definition;
 use crate::fold::Fold;
-use crate::follow::{History, Lane, Pass, Reading};
+use crate::follower::Follower;
 use crate::format::keys;
 use crate::format::row::{self, Row};
-use crate::guarded::lock;
+use crate::mutex::lock;
+use crate::pass::{Lane, Portion, Reading};
 use crate::store::{Item, Scan};
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
@@ -50,7 +51,7 @@ impl Default for Verification {
 /// What is wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
-pub enum Fault {
+pub enum FindingKind {
     /// The row is not what its events give.
     Differs,
     /// The events give a row, and there is none.
@@ -68,7 +69,7 @@ pub enum Fault {
 #[non_exhaustive]
 pub struct Finding {
     /// What is wrong.
-    pub fault: Fault,
+    pub fault: FindingKind,
     /// The row's key, if it is known.
     pub row: Option<String>,
     /// The stream, if the fault is with one.
@@ -111,7 +112,7 @@ pub(super) struct Verifier<'a> {
     salt: String,
     notify: &'a (dyn Fn(Notice) + Sync),
     verified: Mutex<Verified>,
-    reported: Mutex<BTreeSet<(Fault, Subject)>>,
+    reported: Mutex<BTreeSet<(FindingKind, Subject)>>,
 }
 
 impl Engine {
@@ -216,11 +217,7 @@ impl Verifier<'_> {
     }
 
     async fn compare_rows(&self, rows: Vec<Row>) -> Result<(), Error> {
-        let history = History::new(
-            &**self.engine.log(),
-            Some(self.engine.application().upcasters()),
-        );
-        let pass = Pass::new(self.engine, self.definition.consumer(), &history);
+        let pass = Follower::new(self.engine).pass(self.definition.consumer());
         let fold = Fold::new(&pass, self.definition);
         let comparisons: Vec<_> = rows
             .iter()
@@ -253,16 +250,16 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    async fn explain(&self, stored: &Row, error: &Error) -> Result<(Fault, String), Error> {
+    async fn explain(&self, stored: &Row, error: &Error) -> Result<(FindingKind, String), Error> {
         for stream in stored.checkpoints.keys() {
             if self.engine.log().head(stream).await? == Sequence::ZERO {
                 return Ok((
-                    Fault::Extra,
+                    FindingKind::Extra,
                     format!("the log has no stream {:?}", stream.as_str()),
                 ));
             }
         }
-        Ok((Fault::Unfoldable, error.to_string()))
+        Ok((FindingKind::Unfoldable, error.to_string()))
     }
 
     /// Reads the log's streams to their heads, and reports the events that their rows do not get
@@ -308,46 +305,46 @@ impl Verifier<'_> {
         mut refolded: Option<&mut Refolded>,
         mut awaited: Option<&mut Expected>,
     ) -> Result<(), Error> {
-        let history = History::new(
-            &**self.engine.log(),
-            Some(self.engine.application().upcasters()),
-        );
-        let pass = Pass::new(self.engine, self.definition.consumer(), &history);
+        let pass = Follower::new(self.engine).pass(self.definition.consumer());
         let fold = Fold::new(&pass, self.definition);
         if let Some(refolded) = refolded.as_deref_mut() {
             refolded.aim(&pass, &mut lanes, awaited.is_some()).await?;
         }
-        while !lanes.iter().all(Lane::is_done) {
-            let round = pass.round(&mut lanes, usize::MAX).await?;
-            let (mut expected, mut failures) = (Expected::default(), round.gaps);
-            for entry in unskipped(&round.entries, &lanes) {
-                let folded = match (&*entry.read(self.definition), refolded.as_deref_mut()) {
+        while !lanes.iter().all(Lane::is_over) {
+            pass.gather(lanes.iter_mut().collect(), Portion::FULL)
+                .await?;
+            let (mut expected, mut failures) = (Expected::default(), Vec::new());
+            for shared in lanes.iter().flat_map(Lane::unskipped_events) {
+                let folded = match (&*shared.read(self.definition), refolded.as_deref_mut()) {
                     (Reading::Failed(reason), _) => Err(reason.clone()),
-                    (_, Some(refolded)) => refolded.fold(self, &fold, entry),
+                    (_, Some(refolded)) => refolded.fold(self, &fold, shared),
                     (_, None) => Ok(false),
                 };
                 match folded {
                     Ok(true) => {}
-                    Ok(false) => expected.add(self.definition, entry, |key| {
+                    Ok(false) => expected.add(self.definition, shared, |key| {
                         refolded.is_none() || self.is_sampled(key)
                     }),
                     Err(reason) => {
-                        failures.push((entry.event.entity_id.clone(), entry.sequence(), reason))
+                        failures.push((shared.event.entity_id.clone(), shared.sequence(), reason))
                     }
                 }
             }
+            for lane in &mut lanes {
+                if let Some((sequence, gap)) = lane.gap() {
+                    failures.push((lane.stream.clone(), sequence, gap.reason(sequence)));
+                    lane.end();
+                }
+                lane.advance_past_queue();
+            }
             for (stream, sequence, reason) in failures {
                 self.report(Finding {
-                    fault: Fault::Unfoldable,
+                    fault: FindingKind::Unfoldable,
                     row: None,
                     stream: Some(stream),
                     detail: format!("event {sequence}: {reason}"),
                 });
             }
-            lanes
-                .iter_mut()
-                .zip(round.ends)
-                .for_each(|(lane, end)| lane.advance(end));
             if let Some(awaited) = awaited.as_deref_mut() {
                 self.compare_legacy_rows(&fold, &expected).await?;
                 expected.check(self.engine, self.definition).await?;
@@ -366,7 +363,10 @@ impl Verifier<'_> {
         if self.definition.adoption.is_none() || self.definition.placement != Placement::InRow {
             return Ok(());
         }
-        let rows = fold.read_rows(expected.rows()).await?.into_values();
+        let rows = fold
+            .read_rows(expected.rows(), Vec::new())
+            .await?
+            .into_values();
         self.compare_rows(
             rows.filter(|row| {
                 row.changed.is_none() && row.removed.is_none() && !row.checkpoints.is_empty()
@@ -403,19 +403,19 @@ pub(super) fn difference(
     definition: &Definition,
     stored: &Row,
     fresh: &Row,
-) -> Option<(Fault, String)> {
+) -> Option<(FindingKind, String)> {
     let data = |row: &Row| {
         row.data(definition)
             .map(|item| matches!(row.value, Ok(Some(_))).then_some(item))
     };
     match (data(stored), data(fresh)) {
-        (Err(reason), _) | (_, Err(reason)) => Some((Fault::Differs, reason)),
+        (Err(reason), _) | (_, Err(reason)) => Some((FindingKind::Differs, reason)),
         (Ok(None), Ok(None)) => None,
         (Ok(None), Ok(Some(_))) => Some((
-            Fault::Missing,
+            FindingKind::Missing,
             "its events give a row, and it is absent or removed".to_owned(),
         )),
-        (Ok(Some(_)), Ok(None)) => Some((Fault::Extra, "its events give no row".to_owned())),
+        (Ok(Some(_)), Ok(None)) => Some((FindingKind::Extra, "its events give no row".to_owned())),
         (Ok(Some(stored)), Ok(Some(fresh))) => {
             let names: BTreeSet<_> = stored
                 .keys()
@@ -424,7 +424,7 @@ pub(super) fn difference(
                 .collect();
             (!names.is_empty()).then(|| {
                 (
-                    Fault::Differs,
+                    FindingKind::Differs,
                     format!("these attributes are not what its events give: {names:?}"),
                 )
             })

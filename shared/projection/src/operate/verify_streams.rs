@@ -12,8 +12,9 @@ use super::Finding;
 use super::verify::{Verifier, difference};
 use crate::Error;
 use crate::fold::Fold;
-use crate::follow::{Entry, History, Lane, Pass};
+use crate::follower::Follower;
 use crate::format::row::Row;
+use crate::pass::{Lane, Pass, SharedEvent};
 use crate::store::Key;
 
 /// A row that changes during every one of these walks is counted as busy.
@@ -40,7 +41,7 @@ impl Refolded {
         to_head: bool,
     ) -> Result<(), Error> {
         let heads: Vec<_> = lanes.iter().map(|lane| lane.target).collect();
-        pass.read_checkpoints(lanes).await?;
+        pass.read_checkpoints(lanes.iter_mut().collect()).await?;
         for (lane, head) in lanes.iter_mut().zip(heads) {
             let checkpoint = lane.at;
             let refolded = self
@@ -65,16 +66,16 @@ impl Refolded {
         &mut self,
         verifier: &Verifier<'_>,
         fold: &Fold<'_>,
-        entry: &Entry,
+        shared: &SharedEvent,
     ) -> Result<bool, String> {
         if self
             .checkpoints
-            .get(&entry.event.entity_id)
-            .is_none_or(|checkpoint| *checkpoint < entry.sequence())
+            .get(&shared.event.entity_id)
+            .is_none_or(|checkpoint| *checkpoint < shared.sequence())
         {
             return Ok(false);
         }
-        for (key, location) in entry
+        for (key, location) in shared
             .read(verifier.definition)
             .rows()
             .filter(|(key, _)| verifier.is_sampled(key))
@@ -83,7 +84,7 @@ impl Refolded {
                 self.rows
                     .entry(key.clone())
                     .or_insert_with(|| Row::absent(key.clone(), location.clone())),
-                entry,
+                shared,
             )?;
         }
         Ok(true)
@@ -142,8 +143,7 @@ impl Verifier<'_> {
         doubts: BTreeMap<String, Doubt>,
         refolded: &Refolded,
     ) -> Result<BTreeMap<String, Doubt>, Error> {
-        let history = History::new(&**self.engine.log(), None);
-        let pass = Pass::new(self.engine, self.definition.consumer(), &history);
+        let pass = Follower::new(self.engine).pass(self.definition.consumer());
         let (mut rest, mut left) = (doubts.into_iter().peekable(), BTreeMap::new());
         while rest.peek().is_some() {
             let part: BTreeMap<_, _> = rest.by_ref().take(100).collect();
@@ -154,7 +154,7 @@ impl Verifier<'_> {
             let mut judged = 0;
             for ((key, doubt), stored) in part.into_iter().zip(
                 Fold::new(&pass, self.definition)
-                    .read_rows(wanted)
+                    .read_rows(wanted, Vec::new())
                     .await?
                     .into_values(),
             ) {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
-use crate::{RowId, guarded};
+use crate::{RowId, user_code};
 
 /// The `detail-type` of an effect on an EventBridge bus.
 const DETAIL_TYPE: &str = "foldstream.effect";
@@ -194,7 +194,7 @@ impl Destination {
                 .catch_unwind()
                 .await
                 .unwrap_or_else(|panic| {
-                    Answer::Retry(format!("the handler {}", guarded::panicked(&*panic)))
+                    Answer::Retry(format!("the handler {}", user_code::panicked(&*panic)))
                 }),
         }
     }

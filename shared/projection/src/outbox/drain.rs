@@ -8,11 +8,11 @@ use std::time::Duration;
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
-use crate::engine::{by, wind_down};
-use crate::follow::Tally;
+use crate::deadline::{by, wind_down};
 use crate::format::outbox::{Head, Outbox};
 use crate::format::sweep::{NEVER, due_after};
-use crate::guarded::shortened;
+use crate::reason::shortened;
+use crate::report::Tally;
 use crate::store::limits::MAX_DELETES;
 use crate::store::{Item, Written};
 use crate::{Answer, Effect, Engine, Error, Report, RetryPolicy, RowId};

@@ -10,7 +10,7 @@ use super::{
     Action, Condition, Edit, Item, Key, KeyValue, Page, Query, Range, Scan, ViewStore, Write,
     Written,
 };
-use crate::guarded::lock;
+use crate::mutex::lock;
 use crate::{Error, ErrorKind};
 
 /// A view store for tests: DynamoDB's conditions, transactions and limits, with no lag, no faults

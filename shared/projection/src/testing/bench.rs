@@ -8,7 +8,7 @@ use foldstream_log::{Event, MemoryLog};
 use tokio::time::Instant;
 
 use crate::format::row::{self, Row};
-use crate::guarded::lock;
+use crate::mutex::lock;
 use crate::store::MemoryViews;
 use crate::{Answer, Application, Destination, Effect, Engine, Feed, Report};
 

@@ -6,7 +6,7 @@
 //! ```
 //! use foldstream_log::DomainEvent;
 //! use foldstream_projection::testing::{Events, Scenario};
-//! use foldstream_projection::{Change, Projection, Source};
+//! use foldstream_projection::declare::{Change, Projection, Source};
 //! use serde::{Deserialize, Serialize};
 //!
 //! #[derive(Serialize, Deserialize)]
@@ -43,4 +43,6 @@ mod scenario;
 pub use aggregate::{Decision, Given};
 pub use delivery::Divergence;
 pub use events::Events;
-pub use scenario::{Outcome, Scenario};
+#[doc(hidden)]
+pub use scenario::Folded as Outcome;
+pub use scenario::{Folded, Scenario};

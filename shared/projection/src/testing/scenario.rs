@@ -56,7 +56,7 @@ impl<R: 'static> Scenario<R> {
     ///
     /// If the projection is not valid, or a given event fails.
     #[track_caller]
-    pub fn when(&self, events: Events) -> Outcome<R> {
+    pub fn when(&self, events: Events) -> Folded<R> {
         let mut history = self.history.clone();
         events.append_to(&mut history);
         let (given, new) = history.split_at(self.history.len());
@@ -72,7 +72,7 @@ impl<R: 'static> Scenario<R> {
             "a given event failed: {:?}",
             before.parked
         );
-        Outcome {
+        Folded {
             rows: run.rows,
             report,
             effects,
@@ -84,14 +84,14 @@ impl<R: 'static> Scenario<R> {
 /// What the events of [`Scenario::when`] did. Its methods panic, as assertions do, if they did
 /// otherwise; all but [`then_fails`](Self::then_fails) also panic if an event failed.
 #[must_use = "an outcome asserts nothing until it is asked to"]
-pub struct Outcome<R> {
+pub struct Folded<R> {
     rows: BTreeMap<String, Row>,
     report: Report,
     effects: Vec<Effect>,
     row: PhantomData<fn() -> R>,
 }
 
-impl<R: Debug + PartialEq + 'static> Outcome<R> {
+impl<R: Debug + PartialEq + 'static> Folded<R> {
     /// The row with this key is now `expected`.
     #[track_caller]
     pub fn then_row(&self, key: &str, expected: &R) -> &Self {

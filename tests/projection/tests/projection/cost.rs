@@ -15,7 +15,7 @@ fn requests(world: &World) -> usize {
 }
 
 #[tokio::test]
-async fn a_hundred_events_to_a_hundred_rows_take_one_read_and_a_put_each() {
+async fn a_hundred_events_to_a_hundred_rows_take_a_read_of_rows_one_of_skips_and_a_put_each() {
     let world = World::dynamo().await;
     let engine = world.engine(world.bug.quiet(InRow));
     world.services.reset_counts();
@@ -25,7 +25,7 @@ async fn a_hundred_events_to_a_hundred_rows_take_one_read_and_a_put_each() {
             .map(|id| event(&id, sequence, &rang(&id, 1)))
             .collect();
         assert_eq!(deliver(&engine, &events).await.counts.folded, 100);
-        assert_eq!(requests(&world), 101);
+        assert_eq!(requests(&world), 102);
     }
     assert_eq!(world.total(InRow, "t99").await, Some(2));
 }

@@ -22,7 +22,7 @@ pub(super) enum Remedy {
     Discard,
 }
 
-pub(super) struct Outcome {
+pub(super) struct Mended {
     remedy: Remedy,
     skipped: bool,
     rest: Rest,
@@ -40,7 +40,7 @@ enum Rest {
 impl Remedy {
     /// On a dry run the engine folds for real, in memory. Whether a destination would take an
     /// effect cannot be known without sending it.
-    pub async fn apply(self, engine: &Engine, held: &Held, dry_run: bool) -> Outcome {
+    pub async fn apply(self, engine: &Engine, held: &Held, dry_run: bool) -> Mended {
         let (deadline, mut skipped) = (Instant::now() + TIME_LIMIT, false);
         let rest = match held {
             Held::Event(note) => self.on_event(engine, note, deadline, &mut skipped).await,
@@ -53,7 +53,7 @@ impl Remedy {
                     .await
             }
         };
-        Outcome {
+        Mended {
             remedy: self,
             skipped,
             rest: rest.unwrap_or_else(|error| Rest::Error(error.to_string())),
@@ -118,7 +118,7 @@ impl Remedy {
     }
 }
 
-impl Outcome {
+impl Mended {
     pub fn is_settled(&self) -> bool {
         matches!(self.rest, Rest::Clear | Rest::Due)
     }

@@ -4,26 +4,27 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use foldstream_log::{Event, Sequence, Upcasters};
+use foldstream_log::{EntityId, Event, Sequence, Upcasters};
 
 use crate::definition::{Definition, SourceDefinition, Value};
 use crate::format::row;
-use crate::guarded::{self, lock};
+use crate::mutex::lock;
 use crate::store::Key;
+use crate::user_code;
 
 /// What an event costs to keep beside its payload: its metadata, its decoded form, the maps it is in.
 const OVERHEAD_BYTES: usize = 1_000;
 
-pub(crate) struct Entry {
+pub(crate) struct SharedEvent {
     pub(crate) event: Event,
     /// Why the event could not be upcast.
     fault: Option<String>,
-    known: Mutex<Known>,
+    decoded: Mutex<Decoded>,
 }
 
 #[derive(Default)]
-struct Known {
-    decoded: Vec<(TypeId, Result<Option<Value>, String>)>,
+struct Decoded {
+    by_type: Vec<(TypeId, Result<Option<Value>, String>)>,
     /// By the address of the definition, which outlives every entry.
     readings: Vec<(usize, Arc<Reading>)>,
 }
@@ -49,7 +50,7 @@ impl Reading {
     }
 }
 
-impl Entry {
+impl SharedEvent {
     pub(crate) fn new(event: Event, upcasters: Option<&Upcasters>) -> Arc<Self> {
         let (event, fault) = match upcasters {
             None => (event, None),
@@ -61,7 +62,7 @@ impl Entry {
                     "",
                     Vec::new(),
                 );
-                match guarded::run("upcasting", || {
+                match user_code::run("upcasting", || {
                     upcasters.apply(event).map_err(|error| error.to_string())
                 }) {
                     Ok(event) => (event, None),
@@ -72,8 +73,12 @@ impl Entry {
         Arc::new(Self {
             event,
             fault,
-            known: Mutex::default(),
+            decoded: Mutex::default(),
         })
+    }
+
+    pub(crate) fn stream(&self) -> &EntityId {
+        &self.event.entity_id
     }
 
     pub(crate) fn sequence(&self) -> Sequence {
@@ -86,7 +91,7 @@ impl Entry {
 
     pub(crate) fn read(&self, definition: &Definition) -> Arc<Reading> {
         let reader = std::ptr::from_ref(definition).addr();
-        let mut known = lock(&self.known);
+        let mut known = lock(&self.decoded);
         if let Some((_, reading)) = known.readings.iter().find(|(known, _)| *known == reader) {
             return Arc::clone(reading);
         }
@@ -98,7 +103,7 @@ impl Entry {
         reading
     }
 
-    fn interpret(&self, definition: &Definition, known: &mut Known) -> Result<Reading, String> {
+    fn interpret(&self, definition: &Definition, known: &mut Decoded) -> Result<Reading, String> {
         let Some(place) = definition.source_of(&self.event.entity_type) else {
             return Ok(Reading::PassedOver);
         };
@@ -115,7 +120,7 @@ impl Entry {
                 false => Ok(Reading::PassedOver),
             };
         };
-        let keys = guarded::run("finding the event's rows", || {
+        let keys = user_code::run("finding the event's rows", || {
             Ok((source.address)(&event, &self.event))
         })?;
         let located = keys
@@ -132,17 +137,17 @@ impl Entry {
     fn decode(
         &self,
         source: &SourceDefinition,
-        known: &mut Known,
+        known: &mut Decoded,
     ) -> Result<Option<Value>, String> {
         if let Some((_, decoded)) = known
-            .decoded
+            .by_type
             .iter()
             .find(|(kind, _)| *kind == source.event_type)
         {
             return decoded.clone();
         }
-        let decoded = guarded::run("decoding", || (source.decode)(&self.event));
-        known.decoded.push((source.event_type, decoded.clone()));
+        let decoded = user_code::run("decoding", || (source.decode)(&self.event));
+        known.by_type.push((source.event_type, decoded.clone()));
         decoded
     }
 }

@@ -9,8 +9,8 @@ use foldstream_log::{EntityId, ErrorKind as LogErrorKind, Event, EventLog, Seque
 
 use jiff::Timestamp;
 
-use super::Entry;
-use crate::guarded::lock;
+use super::SharedEvent;
+use crate::mutex::lock;
 use crate::{Error, RetryPolicy};
 
 /// How much that was read from the log is kept for other rows. Beyond it the oldest is dropped,
@@ -32,6 +32,16 @@ pub(crate) enum Gap {
 }
 
 impl Gap {
+    /// The last sequence of the gap that starts at `first`, in a read that goes to `through`.
+    pub(crate) fn last(&self, first: Sequence, through: Sequence) -> Sequence {
+        match self {
+            Self::Hole { resumes } => {
+                resumes.map_or(through, |(next, _)| next.previous().min(through))
+            }
+            Self::Broken(_) => first,
+        }
+    }
+
     pub(crate) fn reason(&self, sequence: Sequence) -> String {
         match self {
             Self::Hole { .. } => format!(
@@ -50,7 +60,7 @@ pub(crate) struct History<'a> {
 
 #[derive(Default)]
 struct Kept {
-    streams: BTreeMap<EntityId, Stream>,
+    streams: BTreeMap<EntityId, KnownStream>,
     /// What was read, oldest first, with its weight.
     pages: VecDeque<(EntityId, Vec<Sequence>, usize)>,
     bytes: usize,
@@ -58,15 +68,15 @@ struct Kept {
 }
 
 #[derive(Default)]
-struct Stream {
-    delivered: BTreeMap<Sequence, Arc<Entry>>,
-    read: BTreeMap<Sequence, Arc<Entry>>,
+struct KnownStream {
+    delivered: BTreeMap<Sequence, Arc<SharedEvent>>,
+    read: BTreeMap<Sequence, Arc<SharedEvent>>,
     gaps: BTreeMap<Sequence, Gap>,
     /// Held while reading, so that rows which lack the same events wait for one read.
     gate: Arc<tokio::sync::Mutex<()>>,
 }
 
-type Run = Result<Vec<Arc<Entry>>, Gap>;
+type Fetched = Result<Vec<Arc<SharedEvent>>, Gap>;
 
 impl<'a> History<'a> {
     pub(crate) fn new(log: &'a dyn EventLog, upcasters: Option<&'a Upcasters>) -> Self {
@@ -77,8 +87,8 @@ impl<'a> History<'a> {
         }
     }
 
-    /// Takes in a delivered event. A repeat gives the first one's entry.
-    pub(crate) fn deliver(&self, event: Event) -> Arc<Entry> {
+    /// Takes in a delivered event. A repeat is answered with the first copy.
+    pub(crate) fn deliver(&self, event: Event) -> Arc<SharedEvent> {
         let mut kept = lock(&self.kept);
         let delivered = &mut kept
             .streams
@@ -88,7 +98,7 @@ impl<'a> History<'a> {
         Arc::clone(
             delivered
                 .entry(event.sequence)
-                .or_insert_with(|| Entry::new(event, self.upcasters)),
+                .or_insert_with(|| SharedEvent::new(event, self.upcasters)),
         )
     }
 
@@ -121,17 +131,17 @@ impl<'a> History<'a> {
     }
 
     /// From 1 to `most` consecutive events, starting right after `after`, which is below `through`.
-    pub(crate) async fn run(
+    pub(crate) async fn fetch(
         &self,
         stream: &EntityId,
         after: Sequence,
         through: Sequence,
         most: usize,
-    ) -> Result<Run, Error> {
+    ) -> Result<Fetched, Error> {
         let gate = {
             let mut kept = lock(&self.kept);
             let known = kept.streams.entry(stream.clone()).or_default();
-            if let Some(run) = known.run(after, through, most) {
+            if let Some(run) = known.at_hand(after, through, most) {
                 return Ok(run);
             }
             Arc::clone(&known.gate)
@@ -140,7 +150,7 @@ impl<'a> History<'a> {
         if let Some(run) = lock(&self.kept)
             .streams
             .get(stream)
-            .and_then(|known| known.run(after, through, most))
+            .and_then(|known| known.at_hand(after, through, most))
         {
             return Ok(run);
         }
@@ -150,7 +160,7 @@ impl<'a> History<'a> {
         let found = self.read(stream, after, last, most).await?;
         let mut kept = lock(&self.kept);
         let run = kept.keep(stream, after, found);
-        Ok(run.map(|entries| entries.into_iter().take(most).collect()))
+        Ok(run.map(|events| events.into_iter().take(most).collect()))
     }
 
     async fn read(
@@ -159,7 +169,7 @@ impl<'a> History<'a> {
         after: Sequence,
         through: Sequence,
         most: usize,
-    ) -> Result<Run, Error> {
+    ) -> Result<Fetched, Error> {
         let mut looks = LOOKS.start();
         loop {
             let events = match self.log.read_page(stream, after, Some(through), most).await {
@@ -175,7 +185,7 @@ impl<'a> History<'a> {
                 let consecutive =
                     consecutive.take_while(|(event, expected)| event.sequence.get() == *expected);
                 return Ok(Ok(consecutive
-                    .map(|(event, _)| Entry::new(event, self.upcasters))
+                    .map(|(event, _)| SharedEvent::new(event, self.upcasters))
                     .collect()));
             }
             if !looks.wait().await {
@@ -186,7 +196,7 @@ impl<'a> History<'a> {
 }
 
 impl Kept {
-    fn keep(&mut self, stream: &EntityId, after: Sequence, mut run: Run) -> Run {
+    fn keep(&mut self, stream: &EntityId, after: Sequence, mut run: Fetched) -> Fetched {
         let known = self.streams.entry(stream.clone()).or_default();
         match &mut run {
             Err(gap) => {
@@ -195,31 +205,31 @@ impl Kept {
                         .delivered
                         .range(after.next()..)
                         .next()
-                        .map(|(sequence, entry)| (*sequence, entry.event.time()));
+                        .map(|(sequence, event)| (*sequence, event.event.time()));
                     *resumes = resumes.iter().copied().chain(delivered).min();
                 }
                 known.gaps.insert(after.next(), gap.clone());
             }
-            Ok(entries) => {
+            Ok(events) => {
                 // A read can span delivered events, which may have been decoded already.
-                for entry in entries.iter_mut() {
-                    if let Some(delivered) = known.delivered.get(&entry.sequence()) {
-                        *entry = Arc::clone(delivered);
+                for event in events.iter_mut() {
+                    if let Some(delivered) = known.delivered.get(&event.sequence()) {
+                        *event = Arc::clone(delivered);
                     }
                 }
                 known.read.extend(
-                    entries
+                    events
                         .iter()
-                        .map(|entry| (entry.sequence(), Arc::clone(entry))),
+                        .map(|event| (event.sequence(), Arc::clone(event))),
                 );
-                let bytes = entries.iter().map(|entry| entry.weight()).sum();
+                let bytes = events.iter().map(|event| event.weight()).sum();
                 self.pages.push_back((
                     stream.clone(),
-                    entries.iter().map(|entry| entry.sequence()).collect(),
+                    events.iter().map(|event| event.sequence()).collect(),
                     bytes,
                 ));
                 self.bytes += bytes;
-                self.read += entries.len() as u64;
+                self.read += events.len() as u64;
             }
         }
         while self.bytes > MAX_KEPT_BYTES
@@ -235,9 +245,9 @@ impl Kept {
     }
 }
 
-impl Stream {
-    fn run(&self, after: Sequence, through: Sequence, most: usize) -> Option<Run> {
-        let entry = |sequence| {
+impl KnownStream {
+    fn at_hand(&self, after: Sequence, through: Sequence, most: usize) -> Option<Fetched> {
+        let event = |sequence| {
             self.delivered
                 .get(&sequence)
                 .or_else(|| self.read.get(&sequence))
@@ -245,7 +255,7 @@ impl Stream {
         };
         let run: Vec<_> = (after.next().get()..=through.get())
             .map(Sequence::new)
-            .map_while(entry)
+            .map_while(event)
             .take(most)
             .collect();
         if run.is_empty() {

@@ -1,0 +1,189 @@
+//! Sorting events by row or by stream, and working through them in the order in which they came.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{FutureExt, StreamExt, stream};
+use tokio::time::Instant;
+
+use super::Fold;
+use super::input::{Input, InputEvents};
+use super::step::RowsByKey;
+use crate::deadline::by;
+use crate::pass::{Reading, Scope, SharedEvent};
+use crate::store::Key;
+use crate::store::limits::MAX_ACTIONS;
+use crate::{Error, Placement, RowOutcome};
+
+/// A row that keeps its own checkpoints, and the events that address it.
+struct RowWork {
+    key: String,
+    location: Key,
+    events: Vec<Arc<SharedEvent>>,
+}
+
+fn by_stream(events: &[Arc<SharedEvent>]) -> impl Iterator<Item = &[Arc<SharedEvent>]> {
+    events.chunk_by(|a, b| a.stream() == b.stream())
+}
+
+impl Fold<'_> {
+    /// Folds `events`, which are distinct, with each stream's together and ascending. All their work
+    /// is opened before the first request, so an outage or the deadline leaves it unacknowledged.
+    pub(crate) async fn handle(&self, events: &[Arc<SharedEvent>], deadline: Instant) {
+        let mut events = events.to_vec();
+        events.retain(|it| self.definition.source_of(&it.event.entity_type).is_some());
+        let work = match self.definition.placement {
+            Placement::InRow => {
+                let (rows, unreadable) = self.sort_by_row(&events);
+                async move {
+                    let (rows, unreadable) =
+                        futures::join!(self.fold_rows(rows), self.fail_unreadable(&unreadable));
+                    rows.and(unreadable)
+                }
+                .boxed()
+            }
+            Placement::PerStream => {
+                events
+                    .iter()
+                    .for_each(|event| self.pass.open(event.stream(), Scope::Streams));
+                self.fold_streams(&events).boxed()
+            }
+        };
+        self.pass.tally.check(by(deadline, work).await);
+        self.report_rows(&events);
+    }
+
+    /// Gives the rows, and the events whose rows are not known since they do not decode.
+    fn sort_by_row(&self, events: &[Arc<SharedEvent>]) -> (Vec<RowWork>, Vec<Arc<SharedEvent>>) {
+        let (mut rows, mut places, mut unreadable) = (Vec::new(), BTreeMap::new(), Vec::new());
+        for event in events {
+            let reading = event.read(self.definition);
+            match &*reading {
+                Reading::Addressed { .. } => {}
+                Reading::PassedOver => self.pass.tally.count(|counts| counts.passed_over += 1),
+                Reading::Failed(_) => {
+                    self.pass.open(event.stream(), Scope::Streams);
+                    unreadable.push(Arc::clone(event));
+                }
+            }
+            for (key, location) in reading.rows() {
+                let place = *places.entry(key.clone()).or_insert(rows.len());
+                if place == rows.len() {
+                    let (key, location) = (key.clone(), location.clone());
+                    rows.push(RowWork {
+                        key,
+                        location,
+                        events: Vec::new(),
+                    });
+                }
+                rows[place].events.push(Arc::clone(event));
+                self.pass.open(event.stream(), Scope::Row(key));
+            }
+        }
+        (rows, unreadable)
+    }
+
+    /// An input for each stream, in the order in which one write folds them.
+    fn inputs<'e>(&self, streams: impl Iterator<Item = &'e [Arc<SharedEvent>]>) -> Vec<Input> {
+        let inputs = streams.filter_map(|events| Input::new(self.definition, events.to_vec()));
+        let mut inputs: Vec<_> = inputs.collect();
+        inputs.sort_by(|a, b| (a.source, a.stream()).cmp(&(b.source, b.stream())));
+        inputs
+    }
+
+    async fn fold_rows(&self, rows: Vec<RowWork>) -> Result<(), Error> {
+        for rows in rows.chunks(MAX_ACTIONS) {
+            // No row shows that an event which did not decode was skipped, so even one that comes
+            // next in its stream must be checked against the skips.
+            let streams = rows
+                .iter()
+                .flat_map(|row| &row.events)
+                .map(|it| it.stream());
+            let wanted = rows.iter().map(|it| (it.key.clone(), it.location.clone()));
+            let mut read = self.read_rows(wanted.collect(), streams.collect()).await?;
+            let work = |row: &RowWork| {
+                let mut inputs = self.inputs(by_stream(&row.events));
+                for input in &mut inputs {
+                    let skips = self.pass.skips(input.stream());
+                    match &mut input.events {
+                        InputEvents::InOrder(lane) => lane.skips = Some(skips),
+                        InputEvents::Latest { candidates, .. } => {
+                            candidates.retain(|it| skips.covering(it.sequence()).is_none())
+                        }
+                    }
+                }
+                let (key, mut read) = (
+                    row.key.clone(),
+                    RowsByKey::from_iter(read.remove_entry(&row.key)),
+                );
+                async move {
+                    self.pass
+                        .tally
+                        .check(self.work(Scope::Row(&key), &mut read, inputs).await)
+                }
+            };
+            let work = stream::iter(Vec::from_iter(rows.iter().map(work)));
+            work.buffer_unordered(self.pass.engine.settings().concurrency)
+                .count()
+                .await;
+        }
+        Ok(())
+    }
+
+    /// Fails each stream at the first of these events that is not skipped.
+    async fn fail_unreadable(&self, events: &[Arc<SharedEvent>]) -> Result<(), Error> {
+        for streams in Vec::from_iter(by_stream(events)).chunks(MAX_ACTIONS) {
+            self.pass
+                .read_skips(streams.iter().map(|events| events[0].stream()).collect())
+                .await?;
+            for event in streams.iter().copied().flatten() {
+                let (stream, sequence) = (event.stream(), event.sequence());
+                if let Reading::Failed(reason) = &*event.read(self.definition)
+                    && self.pass.skips(stream).covering(sequence).is_none()
+                {
+                    self.pass.fail(stream, sequence, reason.clone());
+                }
+                self.pass.close(stream, Scope::Streams);
+            }
+        }
+        Ok(())
+    }
+
+    /// One transaction after another: they may share rows, and each carries up to 100 writes.
+    async fn fold_streams(&self, events: &[Arc<SharedEvent>]) -> Result<(), Error> {
+        let mut rows = RowsByKey::new();
+        // One short of a transaction, which leaves room for the row that they all feed.
+        for streams in Vec::from_iter(by_stream(events)).chunks(MAX_ACTIONS - 1) {
+            let mut inputs = self.inputs(streams.iter().copied());
+            self.pass
+                .read_checkpoints(Input::lanes(&mut inputs))
+                .await?;
+            if self
+                .pass
+                .tally
+                .check(self.work(Scope::Streams, &mut rows, inputs).await)
+                .is_none()
+            {
+                rows.clear();
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes the report on the rows that `events` address, once the work has ended.
+    fn report_rows(&self, events: &[Arc<SharedEvent>]) {
+        for event in events {
+            let failure = self.pass.failure(event.stream());
+            let is_behind_failure = self.definition.placement == Placement::PerStream
+                && failure.is_some_and(|failure| failure.sequence <= event.sequence());
+            for (key, _) in event.read(self.definition).rows() {
+                let outcome = match is_behind_failure || self.pass.is_open_for(event.stream(), key)
+                {
+                    true => RowOutcome::Failed,
+                    false => RowOutcome::AlreadyApplied,
+                };
+                self.report_row(key, outcome);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Handling a batch of delivered events, and saying which may be acknowledged.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldstream_log::{Event, Sequence};
+use futures::FutureExt;
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use super::{Follower, Following};
+use crate::deadline::wind_down;
+use crate::pass::{History, SharedEvent};
+use crate::{Consumer, Engine, Error, ErrorKind, Feed, Report};
+
+struct Delivery {
+    /// The event at each place of the batch; `None` for one that is not valid.
+    places: Vec<Option<Arc<SharedEvent>>>,
+    /// The distinct events. Streams are in the order of their first records, since a shard moves on
+    /// only over the records before the first unfinished one.
+    events: Vec<Arc<SharedEvent>>,
+}
+
+impl Delivery {
+    fn new(batch: Vec<Event>, history: &History<'_>) -> Self {
+        let admit = |event: Event| {
+            let is_valid = event.sequence > Sequence::ZERO && event.entity_id.validate().is_ok();
+            is_valid.then(|| history.deliver(event))
+        };
+        let places: Vec<_> = batch.into_iter().map(admit).collect();
+        let (mut ranks, mut events) = (BTreeMap::new(), BTreeMap::new());
+        for (place, event) in places.iter().flatten().enumerate() {
+            let rank = *ranks.entry(event.stream()).or_insert(place);
+            events.insert((rank, event.sequence()), Arc::clone(event));
+        }
+        let events = events.into_values().collect();
+        Self { places, events }
+    }
+
+    /// Hands the events to every consumer at once.
+    async fn run(&self, consumers: &[Following<'_>], deadline: Instant) {
+        let run = async |following: &Following<'_>| {
+            for event in &self.events {
+                following
+                    .pass
+                    .park_on_failure(event.stream(), event.sequence());
+            }
+            following.handle(&self.events, wind_down(deadline)).await;
+            following.park(deadline).await;
+            following.drain(deadline).await;
+        };
+        join_all(Vec::from_iter(consumers.iter().map(|it| run(it).boxed()))).await;
+    }
+
+    fn report(&self, follower: &Follower<'_>, consumers: &[Following<'_>]) -> Report {
+        let mut report = Report::default();
+        for (place, event) in self.places.iter().enumerate() {
+            if event.is_none() {
+                let message = "an event needs a valid entity id and a sequence from 1";
+                report.error(Error::new(ErrorKind::InvalidArgument, message));
+            }
+            let is_done = |event: &Arc<SharedEvent>| {
+                consumers
+                    .iter()
+                    .all(|it| it.pass.may_acknowledge(event.stream()))
+            };
+            if !event.as_ref().is_some_and(is_done) {
+                report.unfinished.push(place);
+            }
+        }
+        consumers
+            .iter()
+            .for_each(|it| report.merge(it.pass.tally.take()));
+        report.counts.gap_filled = follower.events_read();
+        report
+    }
+}
+
+impl<'a> Follower<'a> {
+    /// `consumers` are the engine's own, so each can be followed.
+    fn follow_all(&self, consumers: impl Iterator<Item = Consumer>) -> Vec<Following<'a>> {
+        consumers
+            .flat_map(|consumer| self.follow(&consumer))
+            .collect()
+    }
+}
+
+impl Engine {
+    /// Folds a batch into every projection of `feed`, and sends the effects that this stores.
+    ///
+    /// The events may be in any order and may repeat; what is missing before them is read from the
+    /// log. An event that cannot be folded parks its stream and counts as done.
+    pub async fn project(&self, feed: Feed, events: Vec<Event>, deadline: Instant) -> Report {
+        let follower = Follower::new(self);
+        let fed = self
+            .application()
+            .projections()
+            .filter(|(by, _)| *by == feed);
+        let consumers = follower.follow_all(fed.map(|(_, consumer)| consumer));
+        let delivery = Delivery::new(events, &follower.upcast);
+        delivery.run(&consumers, deadline).await;
+        delivery.report(&follower, &consumers)
+    }
+
+    /// Sends a batch to every [FIFO destination](crate::EngineBuilder::ordered), so that each
+    /// stream's events first arrive in order and with no hole.
+    ///
+    /// An event that a destination can never take parks its stream there and counts as done.
+    pub async fn publish(&self, events: Vec<Event>, deadline: Instant) -> Report {
+        let follower = Follower::new(self);
+        let consumers = follower.follow_all(self.ordered.iter().map(|sink| sink.consumer()));
+        let delivery = Delivery::new(events, &follower.as_stored);
+        delivery.run(&consumers, deadline).await;
+        delivery.report(&follower, &consumers)
+    }
+}

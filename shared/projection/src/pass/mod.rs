@@ -1,0 +1,151 @@
+//! One consumer's share of a follower's work: what is still open, what failed, and what may be
+//! acknowledged. The [follower](crate::follower) defines these words.
+
+mod event;
+mod gather;
+mod history;
+mod lane;
+mod parking;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use foldstream_log::{EntityId, Sequence};
+
+pub(crate) use self::event::{Reading, SharedEvent};
+pub(crate) use self::gather::Portion;
+pub(crate) use self::history::{Gap, History};
+pub(crate) use self::lane::{Lane, Next};
+use crate::format::note::Skips;
+use crate::mutex::lock;
+use crate::reason::shortened;
+use crate::report::Tally;
+use crate::{Consumer, Engine, Failure};
+
+/// Who keeps a stream's checkpoint, and so what a piece of work is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope<'a> {
+    /// The row with this key.
+    Row(&'a str),
+    /// An item for each stream, which stands for all its rows, or for a FIFO destination.
+    Streams,
+}
+
+pub(crate) struct Pass<'a> {
+    pub(crate) engine: &'a Engine,
+    pub(crate) consumer: Consumer,
+    pub(crate) history: Arc<History<'a>>,
+    pub(crate) tally: Tally,
+    /// The keys of the rows that have effects to send.
+    pub(crate) undrained: Mutex<BTreeSet<String>>,
+    streams: Mutex<BTreeMap<EntityId, StreamState>>,
+}
+
+#[derive(Default)]
+struct StreamState {
+    /// Work is opened before it starts and closed once its result is stored, so whatever interrupts
+    /// it leaves the stream unacknowledged. `None` is work on the whole stream, not on one row.
+    open: BTreeSet<Option<String>>,
+    /// The lowest failure.
+    failure: Option<Failure>,
+    /// How far a note must reach. `None` if the stream is not to be parked.
+    park_through: Option<Sequence>,
+    is_parked: bool,
+    /// `None` until they are read.
+    skips: Option<Arc<Skips>>,
+}
+
+impl Scope<'_> {
+    fn row(self) -> Option<String> {
+        match self {
+            Self::Row(key) => Some(key.to_owned()),
+            Self::Streams => None,
+        }
+    }
+}
+
+impl<'a> Pass<'a> {
+    pub(crate) fn new(engine: &'a Engine, consumer: Consumer, history: Arc<History<'a>>) -> Self {
+        let (tally, undrained, streams) = Default::default();
+        Self {
+            engine,
+            consumer,
+            history,
+            tally,
+            undrained,
+            streams,
+        }
+    }
+
+    fn with<T>(&self, stream: &EntityId, look: impl FnOnce(&mut StreamState) -> T) -> T {
+        look(lock(&self.streams).entry(stream.clone()).or_default())
+    }
+
+    pub(crate) fn open(&self, stream: &EntityId, scope: Scope<'_>) {
+        self.with(stream, |state| state.open.insert(scope.row()));
+    }
+
+    pub(crate) fn close(&self, stream: &EntityId, scope: Scope<'_>) {
+        self.with(stream, |state| state.open.remove(&scope.row()));
+    }
+
+    pub(crate) fn is_open(&self, stream: &EntityId) -> bool {
+        self.with(stream, |state| !state.open.is_empty())
+    }
+
+    pub(crate) fn is_open_for(&self, stream: &EntityId, row: &str) -> bool {
+        let rows = [None, Some(row.to_owned())];
+        self.with(stream, |state| {
+            rows.iter().any(|row| state.open.contains(row))
+        })
+    }
+
+    /// Whether the stream's events are all handled, or a stored note says why not.
+    pub(crate) fn may_acknowledge(&self, stream: &EntityId) -> bool {
+        self.with(stream, |state| {
+            state.is_parked || (state.open.is_empty() && state.failure.is_none())
+        })
+    }
+
+    pub(crate) fn is_parked(&self, stream: &EntityId) -> bool {
+        self.with(stream, |state| state.is_parked)
+    }
+
+    pub(crate) fn failure(&self, stream: &EntityId) -> Option<Failure> {
+        self.with(stream, |state| state.failure.clone())
+    }
+
+    /// Records an event that no retry of this code can get past.
+    pub(crate) fn fail(&self, stream: &EntityId, sequence: Sequence, reason: String) {
+        self.with(stream, |state| {
+            if state
+                .failure
+                .as_ref()
+                .is_none_or(|known| sequence < known.sequence)
+            {
+                state.failure = Some(Failure {
+                    consumer: self.consumer.clone(),
+                    stream: stream.clone(),
+                    sequence,
+                    reason: shortened(reason),
+                });
+            }
+        });
+    }
+
+    /// Ends the lane at an event that it cannot get past, unless the skips, which must have been
+    /// [read](Self::read_skips) by now, show that an operator has given it up. The lane then goes on.
+    pub(crate) fn fail_unless_skipped(&self, lane: &mut Lane, sequence: Sequence, reason: String) {
+        let skips = self.skips(&lane.stream);
+        let knew_them = lane.skips.replace(Arc::clone(&skips)).is_some();
+        if knew_them || skips.covering(sequence).is_none() {
+            self.fail(&lane.stream, sequence, reason);
+            lane.end();
+        }
+    }
+
+    /// The stream's skips, which must have been [read](Self::read_skips).
+    pub(crate) fn skips(&self, stream: &EntityId) -> Arc<Skips> {
+        self.with(stream, |state| state.skips.clone().unwrap_or_default())
+    }
+}
