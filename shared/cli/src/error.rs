@@ -27,14 +27,7 @@ impl Error {
 /// Keeps the error's causes, except those that its own text already includes.
 impl<E: StdError> From<E> for Error {
     fn from(error: E) -> Self {
-        let mut message = error.to_string();
-        for cause in std::iter::successors(error.source(), |cause| (*cause).source()) {
-            let cause = cause.to_string();
-            if !message.contains(&cause) {
-                message = format!("{message}: {cause}");
-            }
-        }
-        Self::Failed(message)
+        Self::Failed(foldstream_log::failure::describe(&error))
     }
 }
 

@@ -1,10 +1,7 @@
-//! Rows as JSON. The text is put together here, so that numbers keep all their digits.
+//! Reading and printing a projection's rows without their type.
 
-use std::collections::BTreeMap;
-
-use base64::Engine as _;
-use base64::prelude::BASE64_STANDARD;
-use foldstream_projection::store::{AttributeValue, Item};
+use foldstream_log::attributes::to_json;
+use foldstream_projection::store::Item;
 use foldstream_projection::{Application, Rows, Stored};
 use serde_json::json;
 
@@ -30,30 +27,4 @@ pub(crate) fn print(options: &Options, stored: &Stored<Item>) -> Result<()> {
             r#"{{"key":{key},"row":{row},"revision":{revision},"created":{created},"changed":{changed}}}"#
         ),
     )
-}
-
-/// Attributes are sorted by name, sets become arrays, and binary values base64.
-pub(crate) fn to_json(item: &Item) -> String {
-    let sorted = BTreeMap::from_iter(item);
-    let members = sorted
-        .iter()
-        .map(|(name, attribute)| format!("{}:{}", json!(name), value(attribute)));
-    format!("{{{}}}", Vec::from_iter(members).join(","))
-}
-
-fn value(attribute: &AttributeValue) -> String {
-    let binary = |bytes: &Vec<u8>| json!(BASE64_STANDARD.encode(bytes)).to_string();
-    let elements: Vec<String> = match attribute {
-        AttributeValue::Null(_) => return "null".into(),
-        AttributeValue::Bool(flag) => return flag.to_string(),
-        AttributeValue::N(digits) => return digits.clone(),
-        AttributeValue::S(text) => return json!(text).to_string(),
-        AttributeValue::B(bytes) => return binary(bytes),
-        AttributeValue::M(members) => return to_json(members),
-        AttributeValue::Ss(texts) => return json!(texts).to_string(),
-        AttributeValue::L(list) => list.iter().map(value).collect(),
-        AttributeValue::Ns(numbers) => numbers.clone(),
-        AttributeValue::Bs(set) => set.iter().map(binary).collect(),
-    };
-    format!("[{}]", elements.join(","))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foldstream_log::{
     Append, EntityId, Error as LogError, ErrorKind, EventLog, MAX_ACTIONS, MAX_COMMIT_BYTES,
-    Metadata, Sequence, Transaction,
+    Metadata, Retry, Sequence, Transaction,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -24,8 +24,7 @@ const ACTIONS: usize = MAX_ACTIONS - 2;
 /// More than an action's metadata, attribute names and expressions come to.
 const ACTION_OVERHEAD_BYTES: usize = 2048;
 /// Other writers and throttling pass within seconds, or the user should know.
-const MAX_ATTEMPTS: u32 = 8;
-const FIRST_BACKOFF: Duration = Duration::from_millis(25);
+const RETRY: Retry = Retry::attempts(8).with_pauses(Duration::from_millis(25), Duration::MAX);
 
 pub(crate) struct Writer<'a> {
     log: &'a dyn EventLog,
@@ -150,13 +149,12 @@ impl<'a> Writer<'a> {
     pub async fn step(&mut self) -> Result<(), Stopped> {
         let (batch, rest) = self.rest.split_at(fitting(self.rest));
         let pinned = batch.iter().any(|entry| entry.sequence.is_some());
-        let mut attempts = 0;
+        let mut backoff = RETRY.start();
         loop {
             let stamp = self.log.stamp();
             let Err(error) = self.commit(batch, &stamp).await else {
                 break;
             };
-            attempts += 1;
             let stop = |error: LogError, doubt| {
                 let error = error.into();
                 Stopped { error, doubt }
@@ -168,12 +166,9 @@ impl<'a> Writer<'a> {
                 });
                 return Err(stop(error, doubt));
             }
-            if !error.is_retryable() || attempts == MAX_ATTEMPTS || (pinned && error.is_conflict())
-            {
+            if !error.is_retryable() || (pinned && error.is_conflict()) || !backoff.wait().await {
                 return Err(stop(error, None));
             }
-            let backoff = FIRST_BACKOFF * 2u32.pow(attempts - 1);
-            tokio::time::sleep(backoff.mul_f64(0.5 + fastrand::f64())).await;
             if error.is_conflict() {
                 self.refresh(batch)
                     .await

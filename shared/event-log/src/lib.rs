@@ -23,6 +23,9 @@
 mod action;
 mod aggregate;
 mod append;
+#[cfg(feature = "attributes")]
+#[doc(hidden)]
+pub mod attributes;
 mod budget;
 mod domain;
 #[cfg(feature = "dynamodb")]
@@ -31,6 +34,8 @@ mod envelope;
 mod error;
 mod event;
 mod extra;
+#[doc(hidden)]
+pub mod failure;
 mod id;
 mod item;
 mod json;
@@ -45,7 +50,6 @@ mod plan;
 mod postgres;
 mod read;
 mod repository;
-mod retry;
 mod seal;
 mod snapshot;
 mod transaction;
@@ -60,6 +64,8 @@ pub use dynamodb::{Capacity, CapacityMeter, DynamoLog, KeySpace, rekey};
 pub use error::{BoxError, Details, Error, ErrorKind, ReplayPhase};
 pub use event::Event;
 pub use extra::Extra;
+#[doc(inline)]
+pub use failure::retry::Retry;
 pub use id::{EntityId, MAX_ENTITY_ID_BYTES, Position, Sequence};
 pub use item::{Attribute, is_copy, is_event_key};
 pub use log::EventLog;
@@ -72,7 +78,6 @@ pub use packing::{MAX_UNPACKED_BYTES, SnapshotSize};
 pub use postgres::{PostgresLog, PostgresOptions};
 pub use read::{EventStream, Page, Read, Segment, StreamInfo, StreamPage};
 pub use repository::Repository;
-pub use retry::Retry;
 pub use snapshot::Snapshot;
 pub use transaction::{Commit, Fence, Provenance, Receipt, Transaction};
 pub use upcast::Upcasters;

@@ -1,5 +1,8 @@
 use std::{error::Error as StdError, fmt};
 
+#[cfg(feature = "runtime")]
+pub(crate) use foldstream_log::failure::describe;
+
 /// Any error, as application code returns it.
 pub type BoxError = Box<dyn StdError + Send + Sync>;
 
@@ -94,17 +97,4 @@ impl StdError for Error {
     fn source(&self) -> Option<&(dyn StdError + 'static)> {
         self.source.as_deref().map(|source| source as _)
     }
-}
-
-/// An error and its causes on one line. The SDK's errors say little without their causes.
-#[cfg(feature = "runtime")]
-pub(crate) fn describe(error: &(dyn StdError + 'static)) -> String {
-    let mut line = error.to_string();
-    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-        let cause = cause.to_string();
-        if !line.contains(&cause) {
-            line = format!("{line}: {cause}");
-        }
-    }
-    line
 }

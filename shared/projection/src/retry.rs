@@ -2,42 +2,29 @@
 
 use std::time::Duration;
 
+use foldstream_log::{Retry, failure};
+
 use crate::{Error, ErrorKind};
 
 /// A number of attempts, with waits that double from a first one up to a longest one. Each wait is
 /// jittered down by up to a half, so that rivals do not meet again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RetryPolicy {
-    attempts: u32,
-    first: Duration,
-    longest: Duration,
-}
+pub struct RetryPolicy(Retry);
 
 impl RetryPolicy {
     /// `attempts` counts the first try as well.
     pub const fn new(attempts: u32, first: Duration, longest: Duration) -> Self {
-        Self {
-            attempts,
-            first,
-            longest,
-        }
+        Self(Retry::attempts(attempts).with_pauses(first, longest))
     }
 
     /// The wait after `failures` failed attempts, or `None` when they are used up. `jitter` is
     /// from 0 to 1.
     pub(crate) fn wait(&self, failures: u32, jitter: f64) -> Option<Duration> {
-        let doubled = self
-            .first
-            .saturating_mul(1 << failures.saturating_sub(1).min(31));
-        let full = doubled.min(self.longest);
-        (failures < self.attempts).then(|| full - (full / 2).mul_f64(jitter))
+        failure::pause(self.0, failures, jitter)
     }
 
     pub(crate) fn start(self) -> Backoff {
-        Backoff {
-            policy: self,
-            failures: 0,
-        }
+        Backoff(self.0.start())
     }
 
     /// Repeats a request for as long as it is only contended.
@@ -56,20 +43,12 @@ impl RetryPolicy {
 }
 
 /// A run of attempts under a policy.
-pub(crate) struct Backoff {
-    policy: RetryPolicy,
-    failures: u32,
-}
+pub(crate) struct Backoff(failure::Backoff);
 
 impl Backoff {
     /// Counts a failure and waits; false if there is to be no further attempt.
     pub(crate) async fn wait(&mut self) -> bool {
-        self.failures += 1;
-        let wait = self.policy.wait(self.failures, fastrand::f64());
-        if let Some(wait) = wait {
-            tokio::time::sleep(wait).await;
-        }
-        wait.is_some()
+        self.0.wait().await
     }
 
     /// As [`wait`](Self::wait), after losing a race for `what`.
@@ -79,12 +58,12 @@ impl Backoff {
         }
         Err(Error::new(
             ErrorKind::Contended,
-            format!("lost the race for {what} {} times", self.failures),
+            format!("lost the race for {what} {} times", self.0.failures),
         ))
     }
 
     pub(crate) fn reset(&mut self) {
-        self.failures = 0;
+        self.0.failures = 0;
     }
 }
 

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldstream_log::attributes::to_json;
 use foldstream_projection::{Application, Engine, ErrorKind, RowId, Rows};
 use serde_json::json;
 use tokio::time::Instant;
@@ -9,7 +10,7 @@ use crate::consent::Consent;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::progress::Progress;
-use crate::{arguments, output, rows};
+use crate::{arguments, output};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3_600);
 
@@ -73,7 +74,7 @@ async fn read(engine: &Engine, row: &RowId) -> Result<String> {
         Arc::clone(engine.views()),
     )?;
     match rows.get(&row.key).await {
-        Ok(stored) => Ok(stored.map_or("null".into(), |stored| rows::to_json(&stored.row))),
+        Ok(stored) => Ok(stored.map_or("null".into(), |stored| to_json(&stored.row))),
         Err(error) if error.kind() == ErrorKind::InvalidItem => {
             Ok(json!(error.to_string()).to_string())
         }

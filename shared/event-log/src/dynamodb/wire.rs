@@ -35,29 +35,9 @@ pub(super) fn reader<'a>(item: &'a Item) -> Reader<impl Fn(&str) -> Option<Attri
     })
 }
 
-/// About what an item counts for against DynamoDB's limits.
+/// What an item counts for in a transaction's budget, which measures numbers as text.
 pub(super) fn size(item: &Item) -> usize {
-    item.iter()
-        .map(|(name, value)| name.len() + value_size(value))
-        .sum()
-}
-
-fn value_size(value: &AttributeValue) -> usize {
-    /// A list or a map costs this, and one byte more for each element.
-    const CONTAINER: usize = 3;
-    match value {
-        AttributeValue::S(text) | AttributeValue::N(text) => text.len(),
-        AttributeValue::B(bytes) => bytes.as_ref().len(),
-        AttributeValue::Ss(texts) | AttributeValue::Ns(texts) => {
-            texts.iter().map(String::len).sum()
-        }
-        AttributeValue::Bs(all) => all.iter().map(|bytes| bytes.as_ref().len()).sum(),
-        AttributeValue::L(list) => {
-            CONTAINER + list.len() + list.iter().map(value_size).sum::<usize>()
-        }
-        AttributeValue::M(map) => CONTAINER + map.len() + size(map),
-        _ => 1,
-    }
+    crate::attributes::size(&serde_dynamo::Item::from(item.clone()), str::len)
 }
 
 /// The name in a table's name or ARN.

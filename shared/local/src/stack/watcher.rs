@@ -128,10 +128,7 @@ fn change(record: &Value) -> Option<Happening> {
     if record["dynamodb"]["Keys"]["sk"]["S"] == "note" {
         return note(old, new);
     }
-    let row = |image: &Value| {
-        let item: serde_dynamo::Item = serde_json::from_value(image.clone()).ok()?;
-        rows::row(&item.into())
-    };
+    let row = |image: &Value| rows::row(serde_json::from_value(image.clone()).ok()?);
     let (before, after) = (row(old).and_then(|row| row.json), row(new)?);
     (before != after.json).then_some(Happening::Row(after))
 }

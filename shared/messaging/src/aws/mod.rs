@@ -59,11 +59,7 @@ where
     let outcome = match error.code() {
         _ if status == Some(PAYLOAD_TOO_LARGE) => Outcome::Never("the request is too large".into()),
         Some(code) => verdict(code, error.message().unwrap_or_default()),
-        None => {
-            let causes = std::iter::successors(Some(error as &dyn Error), |e| (*e).source());
-            let causes: Vec<String> = causes.map(ToString::to_string).collect();
-            Outcome::Retry(causes.join(": "))
-        }
+        None => Outcome::Retry(foldstream_log::failure::describe(error)),
     };
     vec![outcome; entries]
 }

@@ -6,6 +6,7 @@ mod tests;
 
 use std::time::Duration;
 
+use foldstream_log::{Retry, failure};
 use futures::future::Either;
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -15,8 +16,9 @@ use schedule::Schedule;
 
 /// Each call in flight needs a connection, and each new connection a TLS handshake.
 const MAX_CALLS_IN_FLIGHT: usize = 32;
-/// The longest wait before a second attempt. It doubles with each further one.
-const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+/// Gives the pauses alone: the schedule counts each message's attempts.
+const PAUSES: Retry =
+    Retry::attempts(u32::MAX).with_pauses(Duration::from_millis(50), Duration::MAX);
 
 enum Progress {
     Answered(Vec<usize>, Vec<Outcome>),
@@ -56,7 +58,8 @@ pub async fn deliver(sink: &dyn Sink, messages: &[Message], deadline: Instant) -
                 let Some(again) = schedule.answered(&call, outcomes) else {
                     continue;
                 };
-                let due = Instant::now() + backoff(again.failures);
+                let pause = failure::pause(PAUSES, again.failures, fastrand::f64());
+                let due = Instant::now() + pause.unwrap_or_default();
                 if due < deadline {
                     waiting.push(Either::Right(async move {
                         sleep_until(due).await;
@@ -68,9 +71,4 @@ pub async fn deliver(sink: &dyn Sink, messages: &[Message], deadline: Instant) -
             Ok(None) | Err(_) => return schedule.finish(),
         }
     }
-}
-
-fn backoff(failures: u32) -> Duration {
-    let longest = FIRST_BACKOFF * 2u32.pow(failures - 1);
-    longest.mul_f64(0.5 + fastrand::f64() / 2.0)
 }

@@ -404,7 +404,7 @@ where
     };
     let cause = match error.code() {
         Some(code) => format!("{code}: {}", error.message().unwrap_or_default()),
-        None => crate::guarded::chain(&error),
+        None => foldstream_log::failure::describe(&error),
     };
     Error::new(kind, format!("{doing} table {table}: {cause}")).caused_by(error)
 }

@@ -1,14 +1,15 @@
 //! What DynamoDB will take, checked before asking it.
 
+use foldstream_log::attributes;
 use serde_dynamo::AttributeValue;
 
-use super::{Action, Edit, Item, Key, KeyValue, Write};
+use super::{Action, Edit, Key, KeyValue, Write};
 
 /// DynamoDB's limit on the keys of a batch read, and on the writes of a transaction.
 pub(crate) const MAX_ACTIONS: usize = 100;
 /// DynamoDB's limit on the writes of a batch.
 pub(crate) const MAX_DELETES: usize = 25;
-/// Below DynamoDB's 409,600, since numbers are measured as text here.
+/// Below DynamoDB's 409,600, since the size of a number is only estimated here.
 pub(crate) const MAX_ITEM_BYTES: usize = 400_000;
 /// Below DynamoDB's 4 MiB, leaving room for the expressions, which count too.
 pub(crate) const MAX_TRANSACTION_BYTES: usize = 3_800_000;
@@ -51,7 +52,10 @@ pub(crate) fn check_key(key: &Key) -> Result<usize, String> {
 
 fn write_size(write: &Write) -> Result<usize, String> {
     let body = match &write.action {
-        Action::Put(item) => map_size(item, 0)?,
+        Action::Put(item) => {
+            item.values().try_for_each(|value| check_value(value, 0))?;
+            attributes::size(item, number_size)
+        }
         Action::Update(edits) => edits.iter().map(edit_size).sum::<Result<usize, _>>()?,
         Action::Delete => 0,
     };
@@ -67,68 +71,56 @@ fn write_size(write: &Write) -> Result<usize, String> {
 fn edit_size(edit: &Edit) -> Result<usize, String> {
     match edit {
         Edit::Set(name, value) | Edit::SetIfAbsent(name, value) => {
-            Ok(name.len() + value_size(value, 0)?)
+            check_value(value, 0)?;
+            Ok(name.len() + attributes::value_size(value, number_size))
         }
         Edit::Remove(name) => Ok(name.len()),
     }
 }
 
-fn map_size(map: &Item, depth: usize) -> Result<usize, String> {
-    map.iter()
-        .map(|(name, value)| Ok(name.len() + value_size(value, depth)?))
-        .sum()
-}
-
-fn value_size(value: &AttributeValue, depth: usize) -> Result<usize, String> {
+fn check_value(value: &AttributeValue, depth: usize) -> Result<(), String> {
     if depth >= MAX_DEPTH {
         return Err(format!(
             "an item is nested more than {MAX_DEPTH} levels deep"
         ));
     }
-    let set = |members: usize, bytes: usize| match members {
-        0 => Err("an item holds an empty set".to_owned()),
-        _ => Ok(bytes),
-    };
+    let check_member = |member| check_value(member, depth + 1);
+    let empty_set = || Err("an item holds an empty set".to_owned());
     match value {
-        AttributeValue::S(text) => Ok(text.len()),
-        AttributeValue::N(number) => number_size(number),
-        AttributeValue::B(bytes) => Ok(bytes.len()),
-        AttributeValue::Bool(_) | AttributeValue::Null(_) => Ok(1),
-        AttributeValue::M(map) => Ok(3 + map.len() + map_size(map, depth + 1)?),
-        AttributeValue::L(list) => list.iter().try_fold(3, |size, member| {
-            Ok(size + 1 + value_size(member, depth + 1)?)
-        }),
-        AttributeValue::Ss(texts) => set(texts.len(), texts.iter().map(String::len).sum()),
-        AttributeValue::Bs(blobs) => set(blobs.len(), blobs.iter().map(Vec::len).sum()),
-        AttributeValue::Ns(numbers) => set(
-            numbers.len(),
-            numbers
-                .iter()
-                .map(|n| number_size(n))
-                .sum::<Result<_, _>>()?,
-        ),
+        AttributeValue::Ss(set) | AttributeValue::Ns(set) if set.is_empty() => empty_set(),
+        AttributeValue::Bs(set) if set.is_empty() => empty_set(),
+        AttributeValue::N(number) => check_number(number),
+        AttributeValue::Ns(numbers) => numbers.iter().try_for_each(|it| check_number(it)),
+        AttributeValue::M(map) => map.values().try_for_each(check_member),
+        AttributeValue::L(list) => list.iter().try_for_each(check_member),
+        _ => Ok(()),
     }
 }
 
-fn number_size(text: &str) -> Result<usize, String> {
-    let mantissa = text.split(['e', 'E']).next().unwrap_or(text);
-    let digits = mantissa
-        .trim_matches(['+', '-', '0', '.'])
-        .bytes()
-        .filter(u8::is_ascii_digit)
-        .count();
+fn significant_digits(number: &str) -> usize {
+    let mantissa = number.split(['e', 'E']).next().unwrap_or(number);
+    let digits = mantissa.trim_matches(['+', '-', '0', '.']).bytes();
+    digits.filter(u8::is_ascii_digit).count()
+}
+
+fn number_size(text: &str) -> usize {
+    significant_digits(text) / 2 + 3
+}
+
+fn check_number(text: &str) -> Result<(), String> {
     let in_range = |number: f64| number == 0.0 || (1e-130..1e126).contains(&number.abs());
-    if digits > MAX_DIGITS || !text.parse().is_ok_and(in_range) {
+    if significant_digits(text) > MAX_DIGITS || !text.parse().is_ok_and(in_range) {
         return Err(format!(
             "an item holds a number that DynamoDB cannot: it takes {MAX_DIGITS} digits, from 1e-130 to below 1e126"
         ));
     }
-    Ok(digits / 2 + 3)
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::Item;
 
     #[test]
     fn numbers_that_dynamodb_refuses_are_found() {
@@ -139,10 +131,10 @@ mod tests {
             &"9".repeat(38),
             &format!("1{}", "0".repeat(60)),
         ] {
-            assert!(number_size(good).is_ok(), "{good}");
+            assert!(check_number(good).is_ok(), "{good}");
         }
         for bad in ["NaN", "inf", "1e126", "1e-131", "", &"9".repeat(39)] {
-            assert!(number_size(bad).is_err(), "{bad}");
+            assert!(check_number(bad).is_err(), "{bad}");
         }
     }
 

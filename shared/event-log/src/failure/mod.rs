@@ -1,0 +1,22 @@
+//! What every foldstream crate does about a failure: it waits and tries again, or it says what
+//! went wrong. This module is public for those crates, and is not part of the stable API.
+
+pub(crate) mod retry;
+
+pub use retry::{Backoff, pause};
+
+/// Ends the walk along a chain of causes that leads back to itself.
+const MAX_CAUSES: usize = 16;
+
+/// An error and its causes on one line, leaving out those that the text already includes. The
+/// SDK's errors say little without their causes.
+pub fn describe(error: &dyn std::error::Error) -> String {
+    let mut line = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).take(MAX_CAUSES) {
+        let cause = cause.to_string();
+        if !line.contains(&cause) {
+            line = format!("{line}: {cause}");
+        }
+    }
+    line
+}
