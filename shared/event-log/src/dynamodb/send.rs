@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use aws_sdk_dynamodb::error::SdkError;
+use aws_sdk_dynamodb::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_dynamodb::operation::transact_write_items::TransactWriteItemsError as SendError;
-use aws_sdk_dynamodb::types::{CancellationReason, TransactWriteItem};
+use aws_sdk_dynamodb::types::TransactWriteItem;
 
-use super::{DynamoLog, wire};
+use super::DynamoLog;
+use crate::failure::dynamodb::Code;
 use crate::{Error, ErrorKind, Retry};
 
 /// Every writer checks the same control items, so collisions there are routine and brief.
@@ -15,28 +16,6 @@ pub(super) const CONTENTION: Retry =
 
 /// Sends that may end in throttling or without an answer: as many as the SDK would make.
 const MAX_FAILED_SENDS: u32 = 3;
-
-/// What DynamoDB says of one action of a cancelled transaction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Code {
-    None,
-    Failed,
-    Collided,
-    Throttled,
-    Other,
-}
-
-impl From<&CancellationReason> for Code {
-    fn from(reason: &CancellationReason) -> Self {
-        match reason.code() {
-            None | Some("None") => Self::None,
-            Some("ConditionalCheckFailed") => Self::Failed,
-            Some("TransactionConflict") => Self::Collided,
-            Some("ThrottlingError" | "ProvisionedThroughputExceeded") => Self::Throttled,
-            Some(_) => Self::Other,
-        }
-    }
-}
 
 /// A transaction that DynamoDB did not confirm.
 pub(super) struct Unconfirmed {
@@ -126,13 +105,13 @@ impl DynamoLog {
                 Some(SendError::TransactionCanceledException(cancelled)) => cancelled
                     .cancellation_reasons()
                     .iter()
-                    .map(Code::from)
+                    .map(|reason| Code::of(reason.code()))
                     .collect(),
                 _ => Vec::new(),
             };
             let unanswered = may_have_applied(&error);
             in_doubt |= unanswered;
-            let again = if unanswered || wire::is_throttling(&error) {
+            let again = if unanswered || Code::of(error.code()) == Code::Throttled {
                 failed_sends += 1;
                 failed_sends < MAX_FAILED_SENDS
             } else {

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use aws_sdk_dynamodb::error::{BuildError, ProvideErrorMetadata, SdkError};
+use aws_sdk_dynamodb::error::BuildError;
 use aws_sdk_dynamodb::types::{AttributeValue, ConditionCheck, Put, TransactWriteItem, Update};
 
 use super::{DynamoLog, KeySpace};
 use crate::action::{Action, Operation, TTL_NAME, Value};
+use crate::failure::dynamodb::{Code, FailedCall};
 use crate::item::Reader;
 use crate::{Attribute, Error, ErrorKind};
 
@@ -106,46 +107,19 @@ fn build(space: &KeySpace, action: Action<'_>) -> Result<TransactWriteItem, Buil
     Ok(item.build())
 }
 
-pub(super) fn is_throttling(error: &impl ProvideErrorMetadata) -> bool {
-    matches!(
-        error.code(),
-        Some(
-            "ThrottlingException"
-                | "ProvisionedThroughputExceededException"
-                | "RequestLimitExceeded"
-        )
-    )
-}
-
 impl DynamoLog {
     pub(super) fn transact_item(&self, action: Action<'_>) -> Result<TransactWriteItem, Error> {
         build(&self.space, action).map_err(Error::backend)
     }
 
     /// Wraps an SDK error. `doing` completes "cannot ...".
-    pub(super) fn failure<E>(&self, doing: &str, error: SdkError<E>) -> Error
-    where
-        E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
-    {
-        let why = match (error.code(), error.message()) {
-            (Some("ResourceNotFoundException"), _) => "the table does not exist".to_owned(),
-            // A validation message can quote the request, and so a payload.
-            (Some(code @ "ValidationException"), _) | (Some(code), None) => code.to_owned(),
-            (Some(code), Some(message)) => format!("{code}: {}", message.escape_debug()),
-            (None, _) => match &error {
-                SdkError::DispatchFailure(_) => "DynamoDB did not answer".to_owned(),
-                other => other.to_string(),
-            },
+    pub(super) fn failure(&self, doing: &str, error: impl Into<FailedCall>) -> Error {
+        let FailedCall { code, why, cause } = error.into();
+        let kind = match code {
+            Code::Throttled => ErrorKind::Transient,
+            _ => ErrorKind::Backend,
         };
-        let kind = if is_throttling(&error) {
-            ErrorKind::Transient
-        } else {
-            ErrorKind::Backend
-        };
-        Error::new(
-            kind,
-            format!("cannot {doing} in table {:?}: {why}", self.table()),
-        )
-        .caused_by(error)
+        let message = format!("cannot {doing} in table {:?}: {why}", self.table());
+        Error::new(kind, message).caused_by(cause)
     }
 }

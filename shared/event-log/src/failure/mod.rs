@@ -1,6 +1,8 @@
 //! What every foldstream crate does about a failure: it waits and tries again, or it says what
 //! went wrong. This module is public for those crates, and is not part of the stable API.
 
+#[cfg(feature = "dynamodb")]
+pub mod dynamodb;
 pub(crate) mod retry;
 
 pub use retry::{Backoff, pause};

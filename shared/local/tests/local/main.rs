@@ -3,6 +3,8 @@
 mod broker;
 mod faults;
 mod pollers;
+#[cfg(feature = "stack")]
+mod privacy;
 mod sinks;
 #[cfg(feature = "stack")]
 mod stack;

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use aws_sdk_dynamodb::Client;
-use aws_sdk_dynamodb::error::{BuildError, ProvideErrorMetadata, SdkError};
+use aws_sdk_dynamodb::error::BuildError;
 use aws_sdk_dynamodb::operation::transact_write_items::TransactWriteItemsError;
 use aws_sdk_dynamodb::types::{
     AttributeValue as SdkValue, Delete, DeleteRequest, Get, KeysAndAttributes, Put, ReturnValue,
     TransactGetItem, TransactWriteItem, Update, WriteRequest,
 };
+use foldstream_log::failure::dynamodb::{Code, FailedCall};
 
 use super::expression::Placeholders;
 use super::{Action, Item, Key, Page, Query, Scan, ViewStore, Write, Written};
@@ -59,7 +60,7 @@ impl DynamoViews {
             .consistent_read(true)
             .send()
             .await
-            .map_err(|error| read_failed(table, error))?;
+            .map_err(|error| failed("reading", table, error))?;
         Ok(reply.item.map(from_sdk))
     }
 
@@ -89,7 +90,7 @@ impl DynamoViews {
             let reply = request
                 .send()
                 .await
-                .map_err(|error| read_failed(&tables, error))?;
+                .map_err(|error| failed("reading", &tables, error))?;
             let before = found.len();
             for (table, items) in reply.responses.unwrap_or_default() {
                 let shape = by_table.get(table.as_str()).and_then(|keys| keys.first());
@@ -189,7 +190,7 @@ impl ViewStore for DynamoViews {
         let reply = request
             .send()
             .await
-            .map_err(|error| read_failed(&self.tables(keys.iter()), error))?;
+            .map_err(|error| failed("reading", &self.tables(keys.iter()), error))?;
         let items = reply.responses.unwrap_or_default().into_iter();
         Ok(items
             .map(|response| response.item.filter(|item| !item.is_empty()).map(from_sdk))
@@ -200,46 +201,26 @@ impl ViewStore for DynamoViews {
         let table = self.table(&write.key.table);
         let mut places = Placeholders::default();
         let condition = write.condition.map(|condition| places.condition(condition));
-        match write.action {
+        let reply = match write.action {
             Action::Put(body) => {
                 let request = guarded!(self.client.put_item(), table, condition, places);
-                written(
-                    table,
-                    request
-                        .set_item(Some(sdk_item(&write.key, body)))
-                        .send()
-                        .await
-                        .map(|_| None),
-                )
+                let request = request.set_item(Some(sdk_item(&write.key, body)));
+                request.send().await.map(|_| None).map_err(Into::into)
             }
             Action::Update(edits) => {
-                let request = self
-                    .client
-                    .update_item()
-                    .update_expression(places.update(edits));
-                let request =
-                    guarded!(request, table, condition, places).set_key(Some(sdk_key(&write.key)));
-                written(
-                    table,
-                    request
-                        .return_values(ReturnValue::AllNew)
-                        .send()
-                        .await
-                        .map(|reply| reply.attributes),
-                )
+                let request = self.client.update_item().return_values(ReturnValue::AllNew);
+                let request = request.update_expression(places.update(edits));
+                let request = guarded!(request, table, condition, places);
+                let reply = request.set_key(Some(sdk_key(&write.key))).send().await;
+                reply.map(|reply| reply.attributes).map_err(Into::into)
             }
             Action::Delete => {
                 let request = guarded!(self.client.delete_item(), table, condition, places);
-                written(
-                    table,
-                    request
-                        .set_key(Some(sdk_key(&write.key)))
-                        .send()
-                        .await
-                        .map(|_| None),
-                )
+                let request = request.set_key(Some(sdk_key(&write.key)));
+                request.send().await.map(|_| None).map_err(Into::into)
             }
-        }
+        };
+        written(table, reply)
     }
 
     async fn transact(&self, writes: Vec<Write>) -> Result<Written, Error> {
@@ -271,7 +252,7 @@ impl ViewStore for DynamoViews {
                 )),
             };
         }
-        written(&tables, reply.map(|_| None))
+        written(&tables, reply.map(|_| None).map_err(Into::into))
     }
 
     async fn delete(&self, keys: &[Key]) -> Result<(), Error> {
@@ -323,7 +304,7 @@ impl ViewStore for DynamoViews {
         let reply = request
             .send()
             .await
-            .map_err(|error| read_failed(table, error))?;
+            .map_err(|error| failed("reading", table, error))?;
         Ok(page(reply.items, reply.last_evaluated_key))
     }
 
@@ -336,7 +317,7 @@ impl ViewStore for DynamoViews {
         let reply = request
             .send()
             .await
-            .map_err(|error| read_failed(table, error))?;
+            .map_err(|error| failed("reading", table, error))?;
         Ok(page(reply.items, reply.last_evaluated_key))
     }
 }
@@ -344,10 +325,10 @@ impl ViewStore for DynamoViews {
 /// What a cancelled transaction's codes mean; `None` is a refusal by a guard. A guard outranks the
 /// rest, since the other faults may be gone once the decision is made on current items.
 fn cancellation_verdict(codes: &[&str]) -> Option<ErrorKind> {
-    let any = |wanted: &[&str]| codes.iter().any(|code| wanted.contains(code));
-    if any(&["ConditionalCheckFailed"]) {
+    let any = |wanted| codes.iter().any(|code| Code::of(Some(code)) == wanted);
+    if any(Code::Failed) {
         None
-    } else if any(&["ValidationError", "ItemCollectionSizeLimitExceeded"]) {
+    } else if any(Code::Invalid) {
         Some(ErrorKind::Unstorable)
     } else {
         Some(ErrorKind::Contended)
@@ -361,52 +342,25 @@ fn summary(mut codes: Vec<&str>) -> String {
     codes.join(", ")
 }
 
-fn written<E>(table: &str, reply: Result<Option<SdkItem>, SdkError<E>>) -> Result<Written, Error>
-where
-    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
-{
+fn written(table: &str, reply: Result<Option<SdkItem>, FailedCall>) -> Result<Written, Error> {
     match reply {
         Ok(item) => Ok(Written::Done(item.map(from_sdk))),
-        Err(error) => match error.code() {
-            Some("ConditionalCheckFailedException") => Ok(Written::Refused),
-            Some("ValidationException" | "ItemCollectionSizeLimitExceededException") => {
-                let message = format!(
-                    "table {table} refused the write: {}",
-                    error.message().unwrap_or_default()
-                );
-                Err(Error::new(ErrorKind::Unstorable, message).caused_by(error))
-            }
-            _ => Err(failed("writing to", table, error)),
-        },
+        Err(call) if call.code == Code::Failed => Ok(Written::Refused),
+        Err(call) if call.code == Code::Invalid => {
+            let message = format!("table {table} refused the write: {}", call.why);
+            Err(Error::new(ErrorKind::Unstorable, message).caused_by(call.cause))
+        }
+        Err(call) => Err(failed("writing to", table, call)),
     }
 }
 
-fn read_failed<E>(table: &str, error: SdkError<E>) -> Error
-where
-    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
-{
-    failed("reading", table, error)
-}
-
-pub(super) fn failed<E>(doing: &str, table: &str, error: SdkError<E>) -> Error
-where
-    E: ProvideErrorMetadata + std::error::Error + Send + Sync + 'static,
-{
-    let kind = match error.code() {
-        Some(
-            "TransactionConflictException"
-            | "TransactionCanceledException"
-            | "ProvisionedThroughputExceededException"
-            | "ThrottlingException"
-            | "RequestLimitExceeded",
-        ) => ErrorKind::Contended,
+pub(super) fn failed(doing: &str, table: &str, error: impl Into<FailedCall>) -> Error {
+    let FailedCall { code, why, cause } = error.into();
+    let kind = match code {
+        Code::Collided | Code::Throttled => ErrorKind::Contended,
         _ => ErrorKind::Unavailable,
     };
-    let cause = match error.code() {
-        Some(code) => format!("{code}: {}", error.message().unwrap_or_default()),
-        None => foldstream_log::failure::describe(&error),
-    };
-    Error::new(kind, format!("{doing} table {table}: {cause}")).caused_by(error)
+    Error::new(kind, format!("{doing} table {table}: {why}")).caused_by(cause)
 }
 
 fn throttled(tables: &str) -> Error {
@@ -439,23 +393,17 @@ fn sdk_key(key: &Key) -> SdkItem {
     to_sdk(key.to_item())
 }
 
-fn sdk_item(key: &Key, body: Item) -> SdkItem {
-    body.into_iter()
-        .chain(key.to_item())
-        .map(|(name, value)| (name, value.into()))
-        .collect()
+fn sdk_item(key: &Key, mut body: Item) -> SdkItem {
+    body.extend(key.to_item());
+    to_sdk(body)
 }
 
 fn to_sdk(item: Item) -> SdkItem {
-    item.into_iter()
-        .map(|(name, value)| (name, value.into()))
-        .collect()
+    serde_dynamo::Item::from(item).into()
 }
 
 fn from_sdk(item: SdkItem) -> Item {
-    item.into_iter()
-        .map(|(name, value)| (name, value.into()))
-        .collect()
+    serde_dynamo::Item::from(item).into()
 }
 
 #[cfg(test)]

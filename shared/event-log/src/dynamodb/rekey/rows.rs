@@ -6,8 +6,8 @@ use aws_sdk_dynamodb::types::{ConditionCheck, Delete, Put, TransactWriteItem};
 
 use crate::dynamodb::DynamoLog;
 use crate::dynamodb::read::{MOVED_TO, Range, sort_key};
-use crate::dynamodb::send::Code;
 use crate::dynamodb::wire::{self, Item};
+use crate::failure::dynamodb::Code;
 use crate::item::COPIED_FROM;
 use crate::once::marker_partition;
 use crate::{EntityId, Error};
