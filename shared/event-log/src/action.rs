@@ -4,13 +4,19 @@
 
 use std::borrow::Cow;
 
-use crate::plan::{SnapshotWrite, StreamWrite};
+use jiff::Timestamp;
+
+use crate::once::{LAST_IDLE_SK, Marker, marker_partition, marker_sort_key};
+use crate::writes::{SnapshotWrite, StreamWrite};
 use crate::{EntityId, Event, Fence, seal};
 
 pub(crate) const MANIFEST_PK: &str = "SYSTEM#FEATURES";
 const REBUILD_PK: &str = "SYSTEM#REBUILD";
 pub(crate) const HEAD_SK: i64 = -1;
 pub(crate) const SNAPSHOT_SK: i64 = 0;
+
+/// The checks of the manifest and of the rebuild lock, which open every transaction.
+pub(crate) const CONTROL_ACTIONS: usize = 2;
 
 /// The one attribute name that expressions cannot spell out, and its placeholder.
 pub(crate) const TTL_NAME: (&str, &str) = ("#ttl", "ttl");
@@ -181,7 +187,7 @@ impl<'a> Action<'a> {
             || matches!(self.operation, Operation::Update(update) if update.contains(TTL_NAME.0))
     }
 
-    /// The bytes that the action counts for in the budget.
+    /// The bytes that the action counts for in the budget. evt's format fixes this measure.
     pub(crate) fn size(&self) -> usize {
         let attributes = self.attributes.iter().map(|(name, value)| match value {
             Value::S(text) => name.len() + text.len(),
@@ -204,6 +210,25 @@ impl<'a> Action<'a> {
             .map(|(name, n)| name.len() + digits(*n))
             .sum();
         attributes + update.len() + self.condition.len() + names + values
+    }
+}
+
+impl<'a> Marker<'a> {
+    /// The marker's put. A command without events does not move the head, by which a rekey
+    /// notices new writes. So it also puts an item at a fixed key, which the rekey checks too.
+    pub(crate) fn actions(&self, now: Timestamp) -> impl Iterator<Item = Action<'a>> + use<'a> {
+        let put = |sk, condition| {
+            Action::new(Operation::Put, marker_partition(self.id), sk, condition)
+                .text("entityId", self.id.as_str())
+                .text("commandId", &self.once.command_id)
+                .number("sequence", self.head.get())
+                .number("ttl", self.once.expiry(now))
+                .of(self.id)
+        };
+        let sk = marker_sort_key(&self.once.command_id);
+        let marker = put(sk, "attribute_not_exists(pk) OR #ttl <= :now");
+        std::iter::once(marker.bind(":now", now.as_second()))
+            .chain(self.is_idle.then(|| put(LAST_IDLE_SK, "")))
     }
 }
 

@@ -1,70 +1,22 @@
 //! Adding events to a stream without numbering and stamping them by hand.
 
 use crate::{
-    Commit, DomainEvent, EntityId, Error, Event, EventLog, Extra, Fence, Metadata, Once, Position,
-    Retry, Sequence, Transaction, seal,
+    Commit, DomainEvent, EntityId, Error, Extra, Fence, Metadata, NewEvent, Once, Retry, Sequence,
+    seal,
 };
 
-/// An event that has no place in a stream yet.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct NewEvent {
-    /// The kind of event.
-    pub event_type: String,
-    /// The version of the payload's schema, from 1.
-    pub version: i64,
-    /// The content. It must be UTF-8.
-    pub payload: Vec<u8>,
-}
-
-impl NewEvent {
-    /// An event at version 1.
-    pub fn new(event_type: impl Into<String>, payload: impl Into<Vec<u8>>) -> Self {
-        Self {
-            event_type: event_type.into(),
-            version: 1,
-            payload: payload.into(),
-        }
-    }
-
-    /// Sets the version.
-    #[must_use]
-    pub fn with_version(mut self, version: i64) -> Self {
-        self.version = version;
-        self
-    }
-
-    /// Gives the event a place, and default metadata.
-    pub fn at(
-        self,
-        entity_id: impl Into<EntityId>,
-        sequence: Sequence,
-        entity_type: impl Into<String>,
-    ) -> Event {
-        let mut event = Event::new(
-            entity_id,
-            sequence,
-            entity_type,
-            self.event_type,
-            self.payload,
-        );
-        event.version = self.version;
-        event
-    }
-}
-
-/// New events for one stream, for [`EventLog::append`].
+/// New events for one stream, for [`append`](crate::EventLog::append).
 #[derive(Clone, Debug)]
 pub struct Append {
-    entity_id: EntityId,
+    pub(crate) entity_id: EntityId,
     entity_type: String,
     events: Vec<NewEvent>,
-    expected: Option<Sequence>,
+    pub(crate) expected: Option<Sequence>,
     metadata: Metadata,
-    retry: Retry,
+    pub(crate) retry: Retry,
     once: Option<Once>,
     seals: bool,
-    extras: Vec<Extra>,
+    pub(crate) extras: Vec<Extra>,
 }
 
 impl Append {
@@ -149,12 +101,12 @@ impl Append {
     }
 
     /// The commit that puts the events after `head`, with the time and commit id of `stamp`
-    /// unless the append has its own. Use one [stamp](EventLog::stamp) for a whole transaction.
+    /// unless the append has its own. Use one [stamp](crate::EventLog::stamp) for a whole transaction.
     ///
     /// # Errors
     ///
     /// `InvalidArgument` for an empty entity type or event type, or a version below 1; and for
-    /// extra writes, which a commit cannot hold: give them to the [`Transaction`].
+    /// extra writes, which a commit cannot hold: give them to the [`Transaction`](crate::Transaction).
     pub fn to_commit(&self, head: Sequence, stamp: &Metadata) -> Result<Commit, Error> {
         if !self.extras.is_empty() {
             let why = "a commit cannot hold extra writes: add them to the transaction";
@@ -163,7 +115,7 @@ impl Append {
         self.commit(head, stamp)
     }
 
-    fn commit(&self, head: Sequence, stamp: &Metadata) -> Result<Commit, Error> {
+    pub(crate) fn commit(&self, head: Sequence, stamp: &Metadata) -> Result<Commit, Error> {
         let refuse = |why| Err(Error::argument(why).in_stream(&self.entity_id));
         if self.entity_type.is_empty() {
             return refuse("the entity type is empty");
@@ -194,36 +146,5 @@ impl Append {
             commit = commit.once(once.clone());
         }
         Ok(if self.seals { commit.seal() } else { commit })
-    }
-
-    pub(crate) async fn run(&self, log: &(impl EventLog + ?Sized)) -> Result<Position, Error> {
-        self.entity_id.validate()?;
-        let mut backoff = self.retry.start();
-        loop {
-            match self.attempt(log).await {
-                Err(error) if self.may_retry(&error) && backoff.wait().await => {}
-                result => return result,
-            }
-        }
-    }
-
-    /// A head that the caller named will not come back once it has moved.
-    fn may_retry(&self, error: &Error) -> bool {
-        let has_moved = error.is_conflict() && !error.is_passing_conflict();
-        error.is_retryable() && !(has_moved && self.expected.is_some())
-    }
-
-    async fn attempt(&self, log: &(impl EventLog + ?Sized)) -> Result<Position, Error> {
-        let head = match self.expected {
-            Some(head) => head,
-            None => log.head(&self.entity_id).await?,
-        };
-        let mut transaction = Transaction::from(self.commit(head, &log.stamp())?);
-        transaction.extras.clone_from(&self.extras);
-        let mut receipt = log.commit(&transaction).await?;
-        Ok(receipt
-            .positions
-            .pop()
-            .unwrap_or_else(|| Position::new(&self.entity_id, head)))
     }
 }

@@ -1,8 +1,8 @@
 //! What fits one transaction.
 
-use crate::action::Action;
-use crate::plan::CONTROL_ACTIONS;
-use crate::{Details, Error, ErrorKind, Extra};
+use crate::action::{Action, CONTROL_ACTIONS};
+use crate::writes::SnapshotWrite;
+use crate::{Details, Error, ErrorKind, Extra, Snapshot};
 
 /// The most actions in one transaction: DynamoDB's limit. Two are checks of control items; each
 /// event, snapshot, fence, written stream, marker and extra write takes one more.
@@ -17,6 +17,43 @@ pub const MAX_ACTION_BYTES: usize = 380_000;
 
 /// The most events in a commit to one stream. A snapshot takes the place of one.
 pub const MAX_EVENTS_PER_COMMIT: usize = MAX_ACTIONS - CONTROL_ACTIONS - 1;
+
+/// Room for the `ttl` attribute that a back end may add to a snapshot: its name and any int64.
+const TTL_BYTES: usize = 22;
+
+/// A snapshot, measured against the limit for one item of a commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SnapshotSize {
+    /// Its bytes, with its key and room for an expiry time.
+    pub bytes: usize,
+    /// The most that a commit takes.
+    pub limit: usize,
+}
+
+impl SnapshotSize {
+    /// Whether it is within the limit.
+    pub fn fits(self) -> bool {
+        self.bytes <= self.limit
+    }
+}
+
+impl Snapshot {
+    /// Measures the snapshot as it would be stored. No back end is asked.
+    pub fn size(&self) -> SnapshotSize {
+        let empty = SnapshotWrite {
+            id: &self.entity_id,
+            entity_type: &self.entity_type,
+            counter: self.counter,
+            event_sequence: self.event_sequence,
+            payload: "",
+        };
+        SnapshotSize {
+            bytes: Action::snapshot_put(&empty, None).size() + self.payload.len() + TTL_BYTES,
+            limit: MAX_ACTION_BYTES,
+        }
+    }
+}
 
 pub(crate) fn check(ours: &[Action<'_>], extras: &[Extra]) -> Result<(), Error> {
     let actions = ours.len() + extras.len();

@@ -80,12 +80,12 @@ impl Event {
         let current = E::version(&self.event_type);
         if self.version != current {
             let why = format!("this code reads version {current}, and no upcaster leads there");
-            return Err(Error::replay(self, ReplayPhase::Decode, why));
+            return Err(self.replay_error(ReplayPhase::Decode, why));
         }
         let value = decode_variant(&self.event_type, &self.payload);
         value
             .map(Some)
-            .map_err(|why| Error::replay(self, ReplayPhase::Decode, why))
+            .map_err(|why| self.replay_error(ReplayPhase::Decode, why))
     }
 }
 

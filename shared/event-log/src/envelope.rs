@@ -46,7 +46,7 @@ impl Event {
             detail: Option<Object<event::Fields>>,
         }
 
-        let invalid = |why: &str| json::invalid("envelope", why);
+        let invalid = |why: &str| Error::json("envelope", why);
         let Object(Envelope { detail }) = json::parse(text).map_err(|why| invalid(&why))?;
         let event = Self::from(detail.ok_or_else(|| invalid("it has no `detail`"))?.0);
         if event.entity_id.as_str().is_empty() {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{EntityId, Event, Provenance, Sequence};
+use crate::{EntityId, Sequence};
 
 /// Any error, as the cause of an [`Error`].
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -72,6 +72,16 @@ pub enum ReplayPhase {
     Upcast,
     /// The payload did not become a value of the application's type.
     Decode,
+}
+
+/// Where a fence's head came from, which decides whether a retry makes sense.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Provenance {
+    /// It was read from the log, and can be read again.
+    Engine,
+    /// It came from outside, such as a client's expected version.
+    Caller,
 }
 
 /// The measured values behind an [`Error`].
@@ -254,6 +264,10 @@ impl Error {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    pub(crate) fn json(what: &str, why: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidJson, format!("malformed {what}: {why}"))
+    }
+
     pub(crate) fn record(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidRecord, message)
     }
@@ -292,25 +306,6 @@ impl Error {
         Self::new(ErrorKind::StreamHeadDrift, message)
             .in_stream(id)
             .with_details(Details::Drift { stored, derived })
-    }
-
-    pub(crate) fn replay(event: &Event, phase: ReplayPhase, why: impl fmt::Display) -> Self {
-        let (sequence, version) = (event.sequence, event.version);
-        let event_type = event.event_type.clone();
-        let verb = match phase {
-            ReplayPhase::Upcast => "upcast",
-            ReplayPhase::Decode => "decode",
-        };
-        let message =
-            format!("cannot {verb} event {sequence} ({event_type:?}, version {version}): {why}");
-        Self::new(ErrorKind::Replay, message)
-            .in_stream(&event.entity_id)
-            .with_details(Details::Replay {
-                sequence,
-                event_type,
-                version,
-                phase,
-            })
     }
 }
 

@@ -3,7 +3,9 @@
 use serde::Deserialize;
 
 use crate::json::{self, Bytes, Object};
-use crate::{EntityId, Error, Metadata, Position, Sequence, id, metadata};
+use crate::{
+    Details, EntityId, Error, ErrorKind, Metadata, Position, ReplayPhase, Sequence, id, metadata,
+};
 
 /// One fact in a stream.
 ///
@@ -82,7 +84,7 @@ impl Event {
     /// `InvalidJson` for malformed text, a value of the wrong type or a repeated key.
     pub fn from_json(text: &str) -> Result<Self, Error> {
         let fields: Option<Object<Fields>> =
-            json::parse(text).map_err(|why| json::invalid("event", why))?;
+            json::parse(text).map_err(|why| Error::json("event", why))?;
         Ok(fields.unwrap_or_default().0.into())
     }
 
@@ -110,6 +112,25 @@ impl Event {
         out.push_str(r#","metadata":"#);
         self.metadata.push_json(out);
         out.push('}');
+    }
+
+    pub(crate) fn replay_error(&self, phase: ReplayPhase, why: impl std::fmt::Display) -> Error {
+        let (sequence, version) = (self.sequence, self.version);
+        let event_type = self.event_type.clone();
+        let verb = match phase {
+            ReplayPhase::Upcast => "upcast",
+            ReplayPhase::Decode => "decode",
+        };
+        let message =
+            format!("cannot {verb} event {sequence} ({event_type:?}, version {version}): {why}");
+        Error::new(ErrorKind::Replay, message)
+            .in_stream(&self.entity_id)
+            .with_details(Details::Replay {
+                sequence,
+                event_type,
+                version,
+                phase,
+            })
     }
 }
 
@@ -139,5 +160,53 @@ impl From<Fields> for Event {
             payload: fields.payload.unwrap_or_default().0,
             metadata: fields.metadata.unwrap_or_default().0.into(),
         }
+    }
+}
+
+/// An event that has no place in a stream yet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NewEvent {
+    /// The kind of event.
+    pub event_type: String,
+    /// The version of the payload's schema, from 1.
+    pub version: i64,
+    /// The content. It must be UTF-8.
+    pub payload: Vec<u8>,
+}
+
+impl NewEvent {
+    /// An event at version 1.
+    pub fn new(event_type: impl Into<String>, payload: impl Into<Vec<u8>>) -> Self {
+        Self {
+            event_type: event_type.into(),
+            version: 1,
+            payload: payload.into(),
+        }
+    }
+
+    /// Sets the version.
+    #[must_use]
+    pub fn with_version(mut self, version: i64) -> Self {
+        self.version = version;
+        self
+    }
+
+    /// Gives the event a place, and default metadata.
+    pub fn at(
+        self,
+        entity_id: impl Into<EntityId>,
+        sequence: Sequence,
+        entity_type: impl Into<String>,
+    ) -> Event {
+        let mut event = Event::new(
+            entity_id,
+            sequence,
+            entity_type,
+            self.event_type,
+            self.payload,
+        );
+        event.version = self.version;
+        event
     }
 }

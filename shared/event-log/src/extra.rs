@@ -36,7 +36,14 @@ pub(crate) enum Write {
     #[cfg(feature = "dynamodb")]
     Dynamo(Box<aws_sdk_dynamodb::types::TransactWriteItem>),
     #[cfg(feature = "postgres")]
-    Sql(crate::postgres::Statement),
+    Sql(Statement),
+}
+
+#[cfg(feature = "postgres")]
+#[derive(Clone)]
+pub(crate) struct Statement {
+    pub(crate) sql: String,
+    pub(crate) params: std::sync::Arc<[Box<dyn tokio_postgres::types::ToSql + Send + Sync>]>,
 }
 
 #[derive(Clone)]

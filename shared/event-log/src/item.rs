@@ -1,6 +1,6 @@
 //! Reading DynamoDB items, whether they come from the SDK or from a stream record.
 
-use crate::{EntityId, Error, Event, Metadata, Sequence, id};
+use crate::{EntityId, Error, Event, Metadata, Sequence, naming};
 
 /// A borrowed view of one attribute of a DynamoDB item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub fn is_event_key(pk: Option<Attribute<'_>>, sk: Option<Attribute<'_>>) -> boo
     matches!(
         (pk, sk),
         (Some(Attribute::S(pk)), Some(Attribute::N(sk)))
-            if !id::is_reserved(split_key(pk).1) && sk.parse::<i64>().is_ok_and(|sk| sk >= 1)
+            if !naming::is_reserved(split_key(pk).1) && sk.parse::<i64>().is_ok_and(|sk| sk >= 1)
     )
 }
 

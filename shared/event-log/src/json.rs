@@ -9,8 +9,6 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Error, ErrorKind};
-
 /// The first byte of U+2028 and U+2029, the only non-ASCII characters that Go escapes.
 const SEPARATOR_LEAD: u8 = 0xE2;
 
@@ -119,10 +117,6 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
             None => Err(error),
         })
         .map_err(|error| describe(&error))
-}
-
-pub(crate) fn invalid(what: &str, why: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidJson, format!("malformed {what}: {why}"))
 }
 
 /// A copy with each escaped lone surrogate replaced, if there is any.

@@ -43,6 +43,7 @@ mod log;
 mod manifest;
 mod memory;
 mod metadata;
+mod naming;
 mod once;
 mod packing;
 mod plan;
@@ -54,30 +55,34 @@ mod seal;
 mod snapshot;
 mod transaction;
 mod upcast;
+mod writes;
 
 pub use aggregate::{Aggregate, CommandError, Executed, Loaded, SnapshotPolicy};
-pub use append::{Append, NewEvent};
-pub use budget::{MAX_ACTION_BYTES, MAX_ACTIONS, MAX_COMMIT_BYTES, MAX_EVENTS_PER_COMMIT};
+pub use append::Append;
+pub use budget::{
+    MAX_ACTION_BYTES, MAX_ACTIONS, MAX_COMMIT_BYTES, MAX_EVENTS_PER_COMMIT, SnapshotSize,
+};
 pub use domain::{DomainEvent, event_types};
 #[cfg(feature = "dynamodb")]
 pub use dynamodb::{Capacity, CapacityMeter, DynamoLog, KeySpace, rekey};
-pub use error::{BoxError, Details, Error, ErrorKind, ReplayPhase};
-pub use event::Event;
+pub use error::{BoxError, Details, Error, ErrorKind, Provenance, ReplayPhase};
+pub use event::{Event, NewEvent};
 pub use extra::Extra;
 #[doc(inline)]
 pub use failure::retry::Retry;
-pub use id::{EntityId, MAX_ENTITY_ID_BYTES, Position, Sequence};
+pub use id::{EntityId, Position, Sequence};
 pub use item::{Attribute, is_copy, is_event_key};
 pub use log::EventLog;
 pub use manifest::{Manifest, ManifestChange};
 pub use memory::MemoryLog;
 pub use metadata::{Metadata, Origin};
+pub use naming::MAX_ENTITY_ID_BYTES;
 pub use once::{MAX_COMMAND_ID_BYTES, Once};
-pub use packing::{MAX_UNPACKED_BYTES, SnapshotSize};
+pub use packing::MAX_UNPACKED_BYTES;
 #[cfg(feature = "postgres")]
 pub use postgres::{PostgresLog, PostgresOptions};
 pub use read::{EventStream, Page, Read, Segment, StreamInfo, StreamPage};
 pub use repository::Repository;
 pub use snapshot::Snapshot;
-pub use transaction::{Commit, Fence, Provenance, Receipt, Transaction};
+pub use transaction::{Commit, Fence, Receipt, Transaction};
 pub use upcast::Upcasters;

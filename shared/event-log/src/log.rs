@@ -1,12 +1,15 @@
-//! The interface of every back end.
+//! The interface of every back end, and the operations that are built on it.
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
+use futures::stream::{self, StreamExt, TryStreamExt};
 
 use crate::{
     Append, EntityId, Error, ErrorKind, Event, EventStream, Manifest, ManifestChange, Metadata,
     Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction, read,
 };
+
+/// The events that a streamed read asks for at once: more than fit the back ends' bound on bytes.
+const EVENTS_PER_PAGE: usize = 10_000;
 
 /// A store of event streams.
 ///
@@ -184,5 +187,116 @@ pub trait EventLog: Send + Sync {
     /// event in its place has been compacted or has expired.
     async fn is_written(&self, transaction: &Transaction) -> Result<bool, Error> {
         transaction.is_in(self).await
+    }
+}
+
+impl Append {
+    async fn run(&self, log: &(impl EventLog + ?Sized)) -> Result<Position, Error> {
+        self.entity_id.validate()?;
+        let mut backoff = self.retry.start();
+        loop {
+            match self.attempt(log).await {
+                Err(error) if self.may_retry(&error) && backoff.wait().await => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// A head that the caller named will not come back once it has moved.
+    fn may_retry(&self, error: &Error) -> bool {
+        let has_moved = error.is_conflict() && !error.is_passing_conflict();
+        error.is_retryable() && !(has_moved && self.expected.is_some())
+    }
+
+    async fn attempt(&self, log: &(impl EventLog + ?Sized)) -> Result<Position, Error> {
+        let head = match self.expected {
+            Some(head) => head,
+            None => log.head(&self.entity_id).await?,
+        };
+        let mut transaction = Transaction::from(self.commit(head, &log.stamp())?);
+        transaction.extras.clone_from(&self.extras);
+        let mut receipt = log.commit(&transaction).await?;
+        Ok(receipt
+            .positions
+            .pop()
+            .unwrap_or_else(|| Position::new(&self.entity_id, head)))
+    }
+}
+
+impl Read {
+    async fn first_page(&self, log: &(impl EventLog + ?Sized)) -> Result<Page, Error> {
+        let Self {
+            entity_id,
+            after,
+            through,
+            ..
+        } = self;
+        let Some(count) = self.latest else {
+            return log
+                .read_page(entity_id, *after, *through, EVENTS_PER_PAGE)
+                .await;
+        };
+        let mut events = log.read_latest(entity_id, count).await?;
+        events.retain(|e| e.sequence > *after && through.is_none_or(|last| e.sequence <= last));
+        Ok(Page {
+            events,
+            more: false,
+        })
+    }
+
+    fn run(self, log: &(impl EventLog + ?Sized)) -> EventStream<'_> {
+        let upcasters = self.upcasters.clone();
+        let pages = stream::try_unfold(Some(self), move |rest| async move {
+            let Some(read) = rest else {
+                return Ok::<_, Error>(None);
+            };
+            let page = read.first_page(log).await?;
+            let rest = page
+                .events
+                .last()
+                .filter(|_| page.more)
+                .map(|last| read.after(last.sequence));
+            Ok(Some((stream::iter(page.events).map(Ok::<_, Error>), rest)))
+        });
+        let events = pages
+            .try_flatten()
+            .map(move |event| upcasters.apply(event?));
+        let until_error = events.scan(false, |failed, event| {
+            let failed_before = std::mem::replace(failed, event.is_err());
+            std::future::ready((!failed_before).then_some(event))
+        });
+        until_error.boxed()
+    }
+}
+
+impl Transaction {
+    pub(crate) async fn is_in(&self, log: &(impl EventLog + ?Sized)) -> Result<bool, Error> {
+        let mut firsts = self
+            .commits
+            .iter()
+            .filter_map(|commit| commit.events.first());
+        let ours = firsts
+            .find(|event| !event.metadata.commit_id.is_empty())
+            .ok_or_else(|| {
+                Error::argument("a transaction can be recognized only by an event with a commit id")
+            })?;
+        let (id, sequence) = (&ours.entity_id, ours.sequence);
+        let read = || log.read_page(id, sequence.previous(), Some(sequence), 1);
+        let mut page = read().await?;
+        if page.events.is_empty() && log.head(id).await? >= sequence {
+            // Either it has landed since the first look, or whose it was can no longer be told.
+            page = read().await?;
+            if page.events.is_empty() {
+                let message = format!(
+                    "event {sequence} has been compacted, or has expired, so the commit may or may not be stored"
+                );
+                return Err(Error::new(ErrorKind::Backend, message).in_stream(id));
+            }
+        }
+        Ok(page.events.first().is_some_and(|stored| {
+            stored.metadata.commit_id == ours.metadata.commit_id
+                && stored.event_type == ours.event_type
+                && stored.payload == ours.payload
+        }))
     }
 }

@@ -8,7 +8,8 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use crate::extra::{self, Write};
-use crate::plan::{self, Plan, SnapshotWrite, StreamWrite};
+use crate::plan::{self, Plan};
+use crate::writes::{SnapshotWrite, StreamWrite};
 use crate::{
     EntityId, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt, Segment,
     Sequence, Snapshot, StreamInfo, StreamPage, Transaction, manifest, once, read, seal, snapshot,

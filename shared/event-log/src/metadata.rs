@@ -78,7 +78,7 @@ impl Metadata {
     /// `InvalidJson` for malformed text, a value of the wrong type or a repeated key.
     pub fn from_json(text: &str) -> Result<Self, Error> {
         let fields: Option<Object<Fields>> =
-            json::parse(text).map_err(|why| json::invalid("metadata", why))?;
+            json::parse(text).map_err(|why| Error::json("metadata", why))?;
         Ok(fields.unwrap_or_default().0.into())
     }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 
-use crate::action::{Action, Operation};
 use crate::{Details, EntityId, Error, ErrorKind, Sequence};
 
 /// The longest command id, in UTF-8 bytes. With the longest entity id it fits a PostgreSQL index.
@@ -93,7 +92,8 @@ pub(crate) fn marker_partition(id: &EntityId) -> String {
     side_partition("COMMANDS", id)
 }
 
-/// A sort key is a number, and evt reads it as an int64. A negative one passes for no event.
+/// A sort key is a number, and evt reads it as an int64. It is kept negative, so that no reader
+/// mistakes a marker for an event.
 pub(crate) fn marker_sort_key(command_id: &str) -> i64 {
     let hash = Sha256::digest(command_id);
     let bits = hash[..8]
@@ -110,23 +110,4 @@ pub(crate) struct Marker<'a> {
     pub(crate) head: Sequence,
     /// Whether the command has no events.
     pub(crate) is_idle: bool,
-}
-
-impl<'a> Marker<'a> {
-    /// The marker's put. A command without events leaves the head as it is, so a second put is
-    /// what tells a rekey that it has missed something.
-    pub(crate) fn actions(&self, now: Timestamp) -> impl Iterator<Item = Action<'a>> + use<'a> {
-        let put = |sk, condition| {
-            Action::new(Operation::Put, marker_partition(self.id), sk, condition)
-                .text("entityId", self.id.as_str())
-                .text("commandId", &self.once.command_id)
-                .number("sequence", self.head.get())
-                .number("ttl", self.once.expiry(now))
-                .of(self.id)
-        };
-        let sk = marker_sort_key(&self.once.command_id);
-        let marker = put(sk, "attribute_not_exists(pk) OR #ttl <= :now");
-        std::iter::once(marker.bind(":now", now.as_second()))
-            .chain(self.is_idle.then(|| put(LAST_IDLE_SK, "")))
-    }
 }

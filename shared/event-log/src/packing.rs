@@ -1,4 +1,4 @@
-//! Compressed snapshots, and the size of a snapshot.
+//! Compressed snapshots.
 
 use std::borrow::Cow;
 use std::io::Read as _;
@@ -7,9 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 
-use crate::action::Action;
-use crate::plan::SnapshotWrite;
-use crate::{Error, ErrorKind, MAX_ACTION_BYTES, Snapshot};
+use crate::{Error, ErrorKind, Snapshot};
 
 /// The largest state that is packed or unpacked. A small item must not be able to exhaust memory.
 pub const MAX_UNPACKED_BYTES: usize = 32 << 20;
@@ -19,42 +17,7 @@ pub const MAX_UNPACKED_BYTES: usize = 32 << 20;
 const PACKED: &str = "foldstream-packed:";
 const GZIP: &str = "gzip:";
 
-/// Room for the `ttl` attribute that a back end may add to a snapshot: its name and any int64.
-const TTL_BYTES: usize = 22;
-
-/// A snapshot, measured against the limit for one item of a commit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct SnapshotSize {
-    /// Its bytes, with its key and room for an expiry time.
-    pub bytes: usize,
-    /// The most that a commit takes.
-    pub limit: usize,
-}
-
-impl SnapshotSize {
-    /// Whether it is within the limit.
-    pub fn fits(self) -> bool {
-        self.bytes <= self.limit
-    }
-}
-
 impl Snapshot {
-    /// Measures the snapshot as it would be stored. No back end is asked.
-    pub fn size(&self) -> SnapshotSize {
-        let empty = SnapshotWrite {
-            id: &self.entity_id,
-            entity_type: &self.entity_type,
-            counter: self.counter,
-            event_sequence: self.event_sequence,
-            payload: "",
-        };
-        SnapshotSize {
-            bytes: Action::snapshot_put(&empty, None).size() + self.payload.len() + TTL_BYTES,
-            limit: MAX_ACTION_BYTES,
-        }
-    }
-
     /// The snapshot with its state compressed. It stays as it is if that saves nothing, if it is
     /// packed already, or if the state is larger than [`MAX_UNPACKED_BYTES`].
     ///

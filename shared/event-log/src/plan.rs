@@ -1,50 +1,24 @@
 //! The checks that come before any write, and the order in which a transaction is stored.
 
-use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
 use crate::action::Action;
-use crate::error::Unmoved;
 use crate::once::{self, Marker};
+use crate::writes::{StreamWrite, invalid};
 use crate::{
-    Commit, EntityId, Error, ErrorKind, Event, Extra, Fence, Position, Receipt, Sequence, Snapshot,
-    Transaction, budget, id,
+    Commit, EntityId, Error, ErrorKind, Extra, Fence, Position, Receipt, Sequence, Transaction,
+    budget,
 };
 
-/// The checks of the manifest and of the rebuild lock, which open every transaction.
-pub(crate) const CONTROL_ACTIONS: usize = 2;
-
-/// A checked transaction: streams and fences in byte order, with nothing idle left.
+/// A checked transaction: streams and fences in byte order, without the commits that write
+/// nothing and the fences that a write makes needless.
 pub(crate) struct Plan<'a> {
     pub(crate) streams: Vec<StreamWrite<'a>>,
     pub(crate) fences: Vec<&'a Fence>,
     pub(crate) markers: Vec<Marker<'a>>,
     pub(crate) extras: &'a [Extra],
-}
-
-pub(crate) struct StreamWrite<'a> {
-    pub(crate) id: &'a EntityId,
-    #[cfg_attr(
-        not(any(feature = "dynamodb", feature = "postgres")),
-        expect(dead_code)
-    )]
-    pub(crate) entity_type: &'a str,
-    pub(crate) first: Sequence,
-    pub(crate) last: Sequence,
-    pub(crate) seals: bool,
-    /// Each event, and its payload as text.
-    pub(crate) events: Vec<(&'a Event, &'a str)>,
-    pub(crate) snapshot: Option<SnapshotWrite<'a>>,
-}
-
-pub(crate) struct SnapshotWrite<'a> {
-    pub(crate) id: &'a EntityId,
-    pub(crate) entity_type: &'a str,
-    pub(crate) counter: i64,
-    pub(crate) event_sequence: Sequence,
-    pub(crate) payload: &'a str,
 }
 
 /// When the items of one stream's commit expire, in Unix seconds.
@@ -54,18 +28,15 @@ pub(crate) struct Expiry {
     pub(crate) head: Option<i64>,
 }
 
-fn invalid(id: &EntityId, why: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidCommit, why).in_stream(id)
-}
-
-fn payload_text<'a>(id: &EntityId, payload: &'a [u8]) -> Result<&'a str, Error> {
-    str::from_utf8(payload).map_err(|error| {
-        let (at, bytes) = (error.valid_up_to(), payload.len());
-        Error::argument(format!(
-            "a payload must be UTF-8, and byte {at} of {bytes} is not"
-        ))
-        .in_stream(id)
-    })
+impl Transaction {
+    /// Runs the checks that every back end makes before it sends anything.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidCommit`, `InvalidArgument`, `ReservedEntityId` or `CommitTooLarge`.
+    pub fn validate(&self) -> Result<(), Error> {
+        Plan::within_budget(self).map(drop)
+    }
 }
 
 impl<'a> Plan<'a> {
@@ -127,7 +98,7 @@ impl<'a> Plan<'a> {
             .iter()
             .filter(|fence| !is_written(&fence.entity_id))
             .collect();
-        // A command without events was decided on a head too, and holds only while that stands.
+        // A command without events was also decided on some head, so it must fail if that moves.
         let commands = transaction
             .commits
             .iter()
@@ -246,119 +217,6 @@ fn check_seal(commit: &Commit) -> Result<(), Error> {
         _ => return Ok(()),
     };
     Err(invalid(&commit.entity_id, why))
-}
-
-impl<'a> StreamWrite<'a> {
-    fn new(commit: &'a Commit) -> Result<Option<Self>, Error> {
-        let id = &commit.entity_id;
-        let (Some(first), Some(last)) = (commit.events.first(), commit.events.last()) else {
-            return Ok(None);
-        };
-        id.check_length()?;
-        check_run(id, first, &commit.events)?;
-        if let Some((counter @ ..1, _)) = commit.snapshot {
-            return Err(invalid(
-                id,
-                format!("snapshot counters start at 1, not at {counter}"),
-            ));
-        }
-        id.validate()?;
-        let (entity_type, first, last) = (&*first.entity_type, first.sequence, last.sequence);
-        let events = commit
-            .events
-            .iter()
-            .map(|e| Ok((e, payload_text(id, &e.payload)?)));
-        let events = events.collect::<Result<_, Error>>()?;
-        let snapshot = match &commit.snapshot {
-            Some((counter, payload)) => Some(SnapshotWrite {
-                id,
-                entity_type,
-                counter: *counter,
-                event_sequence: last,
-                payload: payload_text(id, payload)?,
-            }),
-            None => None,
-        };
-        Ok(Some(Self {
-            id,
-            entity_type,
-            first,
-            last,
-            seals: commit.seals,
-            events,
-            snapshot,
-        }))
-    }
-
-    /// The failure of this write on a healthy stream whose head is `head`.
-    pub(crate) fn refusal(&self, head: Sequence) -> Error {
-        match head.cmp(&self.first.previous()) {
-            Ordering::Less => Error::gap(self.id, head, self.first),
-            Ordering::Equal => Error::conflict(self.id).caused_by(Unmoved),
-            Ordering::Greater => Error::conflict(self.id),
-        }
-    }
-}
-
-fn check_run(id: &EntityId, first: &Event, events: &[Event]) -> Result<(), Error> {
-    if first.sequence.get() < 1 {
-        return Err(invalid(
-            id,
-            format!("sequences start at 1, not at {}", first.sequence),
-        ));
-    }
-    let mut previous = first.sequence.previous();
-    for event in events {
-        let sequence = event.sequence;
-        let why = if event.entity_id != *id {
-            "belongs to another stream"
-        } else if event.entity_type != first.entity_type {
-            "has another entity type than the first"
-        } else if previous.get().checked_add(1) != Some(sequence.get()) {
-            "does not follow the one before it"
-        } else if event.id != id::event_id(id, sequence) {
-            "has an id that is not `{entityId}:{sequence}`"
-        } else {
-            previous = sequence;
-            continue;
-        };
-        return Err(invalid(id, format!("event {sequence} {why}")));
-    }
-    Ok(())
-}
-
-impl<'a> SnapshotWrite<'a> {
-    /// Checks a snapshot that is written outside a commit.
-    pub(crate) fn new(snapshot: &'a Snapshot) -> Result<Self, Error> {
-        let id = &snapshot.entity_id;
-        id.validate()?;
-        let (counter, event_sequence) = (snapshot.counter, snapshot.event_sequence);
-        if counter < 1 || event_sequence < Sequence::ZERO {
-            let message = format!(
-                "a snapshot's counter starts at 1 and its event sequence at 0, \
-                 and this one has {counter} and {event_sequence}"
-            );
-            return Err(Error::argument(message).in_stream(id));
-        }
-        let (entity_type, payload) = (&*snapshot.entity_type, payload_text(id, &snapshot.payload)?);
-        Ok(Self {
-            id,
-            entity_type,
-            counter,
-            event_sequence,
-            payload,
-        })
-    }
-
-    pub(crate) fn to_snapshot(&self) -> Snapshot {
-        Snapshot::new(
-            self.id,
-            self.entity_type,
-            self.counter,
-            self.event_sequence,
-            self.payload,
-        )
-    }
 }
 
 /// The failure to report for a transaction, given those of its streams and fences in order:

@@ -1,14 +1,11 @@
 //! Pages of events and of streams, and reads that span pages.
 
-use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures::stream::BoxStream;
 
-use crate::{EntityId, Error, Event, EventLog, Sequence, Upcasters};
+use crate::{EntityId, Error, Event, Sequence, Upcasters};
 
 /// Events as they are read, a page at a time. It ends after its first error.
 pub type EventStream<'a> = BoxStream<'a, Result<Event, Error>>;
-
-/// The events that a streamed read asks for at once: more than fit the back ends' bound on bytes.
-const EVENTS_PER_PAGE: usize = 10_000;
 
 /// Some events of one stream, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -61,14 +58,15 @@ pub(crate) fn check_count(count: usize) -> Result<(), Error> {
     }
 }
 
-/// Which events of a stream to read, for [`EventLog::read`] and [`EventLog::read_all`].
+/// Which events of a stream to read, for [`read`](crate::EventLog::read) and
+/// [`read_all`](crate::EventLog::read_all).
 #[derive(Clone, Debug)]
 pub struct Read {
-    entity_id: EntityId,
-    after: Sequence,
-    through: Option<Sequence>,
-    latest: Option<usize>,
-    upcasters: Upcasters,
+    pub(crate) entity_id: EntityId,
+    pub(crate) after: Sequence,
+    pub(crate) through: Option<Sequence>,
+    pub(crate) latest: Option<usize>,
+    pub(crate) upcasters: Upcasters,
 }
 
 impl Read {
@@ -110,50 +108,6 @@ impl Read {
     pub fn upcast(mut self, upcasters: &Upcasters) -> Self {
         self.upcasters = upcasters.clone();
         self
-    }
-
-    async fn first_page(&self, log: &(impl EventLog + ?Sized)) -> Result<Page, Error> {
-        let Self {
-            entity_id,
-            after,
-            through,
-            ..
-        } = self;
-        let Some(count) = self.latest else {
-            return log
-                .read_page(entity_id, *after, *through, EVENTS_PER_PAGE)
-                .await;
-        };
-        let mut events = log.read_latest(entity_id, count).await?;
-        events.retain(|e| e.sequence > *after && through.is_none_or(|last| e.sequence <= last));
-        Ok(Page {
-            events,
-            more: false,
-        })
-    }
-
-    pub(crate) fn run(self, log: &(impl EventLog + ?Sized)) -> EventStream<'_> {
-        let upcasters = self.upcasters.clone();
-        let pages = stream::try_unfold(Some(self), move |rest| async move {
-            let Some(read) = rest else {
-                return Ok::<_, Error>(None);
-            };
-            let page = read.first_page(log).await?;
-            let rest = page
-                .events
-                .last()
-                .filter(|_| page.more)
-                .map(|last| read.after(last.sequence));
-            Ok(Some((stream::iter(page.events).map(Ok::<_, Error>), rest)))
-        });
-        let events = pages
-            .try_flatten()
-            .map(move |event| upcasters.apply(event?));
-        let until_error = events.scan(false, |failed, event| {
-            let failed_before = std::mem::replace(failed, event.is_err());
-            std::future::ready((!failed_before).then_some(event))
-        });
-        until_error.boxed()
     }
 }
 

@@ -122,7 +122,7 @@ impl<A: Aggregate> Repository<A> {
                 return Err(Error::gap(&loaded.entity_id, loaded.head, event.sequence));
             }
             check_entity_type::<A>(&loaded.entity_id, &event.entity_type)?;
-            let unknown = || Error::replay(&event, ReplayPhase::Decode, "the type is unknown");
+            let unknown = || event.replay_error(ReplayPhase::Decode, "the type is unknown");
             loaded.state.evolve(&event.decode()?.ok_or_else(unknown)?);
             loaded.head = event.sequence;
         }

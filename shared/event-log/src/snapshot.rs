@@ -62,7 +62,7 @@ impl Snapshot {
     /// `InvalidJson` for malformed text, a value of the wrong type or a repeated key.
     pub fn from_json(text: &str) -> Result<Self, Error> {
         let fields: Option<Object<Fields>> =
-            json::parse(text).map_err(|why| json::invalid("snapshot", why))?;
+            json::parse(text).map_err(|why| Error::json("snapshot", why))?;
         let fields = fields.unwrap_or_default().0;
         Ok(Self::new(
             fields.entity_id.unwrap_or_default(),

@@ -1,8 +1,7 @@
 //! What a writer asks the log to store, all or nothing.
 
-use crate::plan::Plan;
 use crate::{
-    Details, EntityId, Error, ErrorKind, Event, EventLog, Extra, Once, Position, Sequence, seal,
+    Details, EntityId, Error, ErrorKind, Event, Extra, Once, Position, Provenance, Sequence, seal,
 };
 
 /// A run of events for one stream, and perhaps a snapshot of the state after them.
@@ -71,16 +70,6 @@ impl Commit {
     pub fn events(&self) -> &[Event] {
         &self.events
     }
-}
-
-/// Where a fence's head came from, which decides whether a retry makes sense.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Provenance {
-    /// It was read from the log, and can be read again.
-    Engine,
-    /// It came from outside, such as a client's expected version.
-    Caller,
 }
 
 /// A stream that was read but is not written: the transaction holds only while its head stands.
@@ -182,45 +171,6 @@ impl Transaction {
     pub fn extra(mut self, extra: Extra) -> Self {
         self.extras.push(extra);
         self
-    }
-
-    /// Runs the checks that every back end makes before it sends anything.
-    ///
-    /// # Errors
-    ///
-    /// `InvalidCommit`, `InvalidArgument`, `ReservedEntityId` or `CommitTooLarge`.
-    pub fn validate(&self) -> Result<(), Error> {
-        Plan::within_budget(self).map(drop)
-    }
-
-    pub(crate) async fn is_in(&self, log: &(impl EventLog + ?Sized)) -> Result<bool, Error> {
-        let mut firsts = self
-            .commits
-            .iter()
-            .filter_map(|commit| commit.events.first());
-        let ours = firsts
-            .find(|event| !event.metadata.commit_id.is_empty())
-            .ok_or_else(|| {
-                Error::argument("a transaction can be recognized only by an event with a commit id")
-            })?;
-        let (id, sequence) = (&ours.entity_id, ours.sequence);
-        let read = || log.read_page(id, sequence.previous(), Some(sequence), 1);
-        let mut page = read().await?;
-        if page.events.is_empty() && log.head(id).await? >= sequence {
-            // Either it has landed since the first look, or whose it was can no longer be told.
-            page = read().await?;
-            if page.events.is_empty() {
-                let message = format!(
-                    "event {sequence} has been compacted, or has expired, so the commit may or may not be stored"
-                );
-                return Err(Error::new(ErrorKind::Backend, message).in_stream(id));
-            }
-        }
-        Ok(page.events.first().is_some_and(|stored| {
-            stored.metadata.commit_id == ours.metadata.commit_id
-                && stored.event_type == ours.event_type
-                && stored.payload == ours.payload
-        }))
     }
 }
 

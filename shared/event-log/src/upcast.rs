@@ -91,7 +91,7 @@ impl Upcasters {
     pub fn apply(&self, mut event: Event) -> Result<Event, Error> {
         while let Some(step) = self.step_for(&event) {
             event.payload = (step.convert)(&event)
-                .map_err(|why| Error::replay(&event, ReplayPhase::Upcast, why))?;
+                .map_err(|why| event.replay_error(ReplayPhase::Upcast, why))?;
             event.version += 1;
         }
         Ok(event)

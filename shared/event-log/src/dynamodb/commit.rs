@@ -1,57 +1,14 @@
 //! A commit, sent to wherever its streams are.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use aws_sdk_dynamodb::types::TransactWriteItem;
 
+use super::route::Route;
 use super::space::MAX_HOPS;
 use super::verdict::Verdict;
-use super::wire::table_name;
 use super::{DynamoLog, extra};
-use crate::action::Action;
-use crate::plan::{CONTROL_ACTIONS, Plan};
-use crate::{
-    EntityId, Error, ErrorKind, EventLog, Fence, Receipt, Transaction, budget, manifest, seal,
-};
-
-/// What a commit believes about its streams. A refusal can correct it.
-pub(super) struct Route<'a> {
-    home: &'a DynamoLog,
-    /// The streams that are not at home.
-    pub(super) moved: BTreeMap<&'a EntityId, DynamoLog>,
-    pub(super) sealed: BTreeSet<&'a EntityId>,
-}
-
-impl<'a> Route<'a> {
-    fn new(home: &'a DynamoLog, plan: &Plan<'a>) -> Self {
-        let places = plan.ids().map(|id| (id, home.place_of(id)));
-        Self {
-            home,
-            moved: places
-                .filter(|(_, place)| !place.space.is_same(&home.space))
-                .collect(),
-            sealed: plan
-                .ids()
-                .filter(|id| home.known.sealed_at(id).is_some())
-                .collect(),
-        }
-    }
-
-    pub(super) fn place(&self, id: &EntityId) -> &DynamoLog {
-        self.moved.get(id).unwrap_or(self.home)
-    }
-
-    /// One log for each table that the commit has a stream in. Each has its own control items.
-    fn tables(&self, plan: &Plan<'_>) -> Vec<&DynamoLog> {
-        let mut tables: Vec<_> = plan.ids().map(|id| self.place(id)).collect();
-        tables.sort_by_key(|log| table_name(log.table()));
-        tables.dedup_by_key(|log| table_name(log.table()));
-        if tables.is_empty() {
-            tables.push(self.home);
-        }
-        tables
-    }
-}
+use crate::action::{Action, CONTROL_ACTIONS};
+use crate::plan::Plan;
+use crate::{Error, ErrorKind, EventLog, Fence, Receipt, Transaction, budget, manifest, seal};
 
 /// Whether the reason for a refusal may go away, and so let in a send that is still on its way.
 /// Heads and the manifest's version never move back, so a conflict with one that moved is final.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use aws_sdk_dynamodb::operation::put_item::PutItemError;
 
 use super::wire::{self, Item, reader};
-use super::{DynamoLog, send};
+use super::{CONTENTION, DynamoLog};
 use crate::action::{HEAD_SK, MANIFEST_PK};
 use crate::manifest::not_migrated;
 use crate::{EntityId, Error, ErrorKind, Manifest};
@@ -129,7 +129,7 @@ impl DynamoLog {
         &self,
         edit: impl Fn(&Manifest) -> Result<Option<Manifest>, Error>,
     ) -> Result<(Manifest, bool), Error> {
-        let mut backoff = send::CONTENTION.start();
+        let mut backoff = CONTENTION.start();
         loop {
             let current = self.read_manifest().await?;
             let Some(next) = edit(&current)? else {

@@ -1,8 +1,7 @@
 //! Reading the markers of idempotent commands.
 
 use super::DynamoLog;
-use super::probe::ttl_of;
-use super::wire::reader;
+use super::wire::{reader, ttl_of};
 use crate::once::{marker_partition, marker_sort_key};
 use crate::{EntityId, Error, Sequence};
 

@@ -11,6 +11,7 @@ mod probe;
 mod read;
 pub mod rekey;
 mod retention;
+mod route;
 mod send;
 mod snapshot;
 mod space;
@@ -33,9 +34,13 @@ use self::retention::Retention;
 pub use self::space::KeySpace;
 use self::space::Known;
 use crate::{
-    EntityId, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt, Segment,
-    Sequence, Snapshot, StreamPage, Transaction,
+    EntityId, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt, Retry,
+    Segment, Sequence, Snapshot, StreamPage, Transaction,
 };
+
+/// Every writer checks the same control items, so collisions there are routine and brief.
+const CONTENTION: Retry =
+    Retry::attempts(9).with_pauses(Duration::from_millis(10), Duration::from_millis(200));
 
 /// An [`EventLog`] in a DynamoDB table with the key `pk` (string), `sk` (number).
 ///

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::DynamoLog;
 use super::read::Range;
 use super::space::{Head, elsewhere};
-use super::wire::{Item, reader};
+use super::wire::{Item, reader, ttl_of};
 use crate::action::{HEAD_SK, SNAPSHOT_SK};
 use crate::{EntityId, Error, Sequence};
 
@@ -31,10 +31,6 @@ fn sequence_in(id: &EntityId, item: Option<&Item>, name: &str) -> Result<Sequenc
     Ok(Sequence::new(
         number.map_err(malformed)?.unwrap_or_default(),
     ))
-}
-
-pub(super) fn ttl_of(item: &Item) -> Option<i64> {
-    reader(item).integer("ttl").ok().flatten()
 }
 
 impl DynamoLog {

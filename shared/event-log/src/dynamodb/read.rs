@@ -1,9 +1,8 @@
 //! Reading one stream's items.
 
 use super::DynamoLog;
-use super::probe::ttl_of;
 use super::space::is_elsewhere;
-use super::wire::{self, Item, reader};
+use super::wire::{self, Item, reader, ttl_of};
 use crate::action::{HEAD_SK, SNAPSHOT_SK};
 use crate::item::COPIED_FROM;
 use crate::{EntityId, Error, ErrorKind, Event, Page, Sequence};

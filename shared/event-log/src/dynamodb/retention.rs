@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::probe::ttl_of;
-use super::wire::Item;
+use super::wire::{Item, ttl_of};
 use crate::Sequence;
-use crate::plan::{Expiry, StreamWrite};
+use crate::plan::Expiry;
+use crate::writes::StreamWrite;
 
 /// Bounds memory. Forgetting a stream costs at most one retried commit.
 const MAX_REMEMBERED_STREAMS: usize = 10_000;

@@ -1,18 +1,16 @@
-//! Sending one transaction, again where that is safe and likely to help.
+//! Building one transaction and sending it, again where that is safe and likely to help.
 
-use std::time::Duration;
+use std::collections::HashMap;
 
-use aws_sdk_dynamodb::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_dynamodb::error::{BuildError, ProvideErrorMetadata, SdkError};
 use aws_sdk_dynamodb::operation::transact_write_items::TransactWriteItemsError as SendError;
-use aws_sdk_dynamodb::types::TransactWriteItem;
+use aws_sdk_dynamodb::types::{ConditionCheck, Put, TransactWriteItem, Update};
 
-use super::DynamoLog;
+use super::wire::{Item, number, text};
+use super::{CONTENTION, DynamoLog, KeySpace};
+use crate::action::{Action, Operation, TTL_NAME, Value};
 use crate::failure::dynamodb::Code;
-use crate::{Error, ErrorKind, Retry};
-
-/// Every writer checks the same control items, so collisions there are routine and brief.
-pub(super) const CONTENTION: Retry =
-    Retry::attempts(9).with_pauses(Duration::from_millis(10), Duration::from_millis(200));
+use crate::{Error, ErrorKind};
 
 /// Sends that may end in throttling or without an answer: as many as the SDK would make.
 const MAX_FAILED_SENDS: u32 = 3;
@@ -74,7 +72,67 @@ fn may_have_applied(error: &SdkError<SendError>) -> bool {
     }
 }
 
+fn build(space: &KeySpace, action: Action<'_>) -> Result<TransactWriteItem, BuildError> {
+    let table = space.table();
+    let condition = Some(action.condition.to_owned()).filter(|it| !it.is_empty());
+    let names = action
+        .names_ttl()
+        .then(|| HashMap::from([(TTL_NAME.0.into(), TTL_NAME.1.into())]));
+    let values = action
+        .values
+        .iter()
+        .map(|(name, value)| ((*name).to_owned(), number(*value)));
+    let values = Some(values.collect::<Item>()).filter(|values| !values.is_empty());
+    let attributes = action
+        .attributes
+        .into_iter()
+        .map(|(name, value)| match value {
+            // The control items are the table's, whatever prefixes it holds.
+            Value::S(pk) if name == "pk" && action.operation != Operation::Control => {
+                (name.to_owned(), text(space.pk(&pk)))
+            }
+            Value::S(value) => (name.to_owned(), text(value)),
+            Value::N(value) => (name.to_owned(), number(value)),
+        });
+    let attributes = Some(attributes.collect());
+    let item = TransactWriteItem::builder();
+    let item = match action.operation {
+        Operation::Control | Operation::Check => item.condition_check(
+            ConditionCheck::builder()
+                .table_name(table)
+                .set_key(attributes)
+                .condition_expression(action.condition)
+                .set_expression_attribute_values(values)
+                .build()?,
+        ),
+        Operation::Put => item.put(
+            Put::builder()
+                .table_name(table)
+                .set_item(attributes)
+                .set_condition_expression(condition)
+                .set_expression_attribute_names(names)
+                .set_expression_attribute_values(values)
+                .build()?,
+        ),
+        Operation::Update(update) => item.update(
+            Update::builder()
+                .table_name(table)
+                .set_key(attributes)
+                .update_expression(update)
+                .condition_expression(action.condition)
+                .set_expression_attribute_names(names)
+                .set_expression_attribute_values(values)
+                .build()?,
+        ),
+    };
+    Ok(item.build())
+}
+
 impl DynamoLog {
+    pub(super) fn transact_item(&self, action: Action<'_>) -> Result<TransactWriteItem, Error> {
+        build(&self.space, action).map_err(Error::backend)
+    }
+
     /// Sends a transaction whose first `control` actions check control items.
     pub(super) async fn send(
         &self,

@@ -6,7 +6,7 @@ use super::DynamoLog;
 use super::read::Front;
 use super::wire::{Item, reader};
 use crate::action::{Action, HEAD_SK, Operation};
-use crate::plan::SnapshotWrite;
+use crate::writes::SnapshotWrite;
 use crate::{Details, EntityId, Error, ErrorKind, Sequence, Snapshot, seal};
 
 /// How often to send again when the head's expiry moves under the write.

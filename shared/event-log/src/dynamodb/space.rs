@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::wire::{self, Item, reader};
-use super::{DynamoLog, send};
+use super::{CONTENTION, DynamoLog};
 use crate::item::PREFIXED;
 use crate::once::side_partition;
 use crate::{Details, EntityId, Error, ErrorKind, MAX_ENTITY_ID_BYTES, Sequence};
@@ -226,7 +226,7 @@ impl DynamoLog {
     /// Where the pointer of a stream leads, whose head says that it is not here.
     pub(super) async fn pointer(&self, id: &EntityId) -> Result<KeySpace, Error> {
         // A reader can see the head of a transaction a moment before its pointer.
-        let mut backoff = send::CONTENTION.start();
+        let mut backoff = CONTENTION.start();
         loop {
             let item = self
                 .get("read a pointer", &pointer_partition(id), 0)

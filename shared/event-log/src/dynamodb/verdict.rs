@@ -3,12 +3,13 @@
 use futures::future::try_join_all;
 
 use super::DynamoLog;
-use super::commit::Route;
 use super::probe::Health;
+use super::route::Route;
 use super::space::is_elsewhere;
 use crate::failure::dynamodb::Code;
 use crate::once::{self, Marker};
-use crate::plan::{self, Plan, StreamWrite};
+use crate::plan::{self, Plan};
+use crate::writes::StreamWrite;
 use crate::{EntityId, Error, ErrorKind, EventLog, Fence, extra, seal};
 
 pub(super) enum Verdict {

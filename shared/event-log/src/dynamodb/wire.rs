@@ -2,11 +2,9 @@
 
 use std::collections::HashMap;
 
-use aws_sdk_dynamodb::error::BuildError;
-use aws_sdk_dynamodb::types::{AttributeValue, ConditionCheck, Put, TransactWriteItem, Update};
+use aws_sdk_dynamodb::types::AttributeValue;
 
-use super::{DynamoLog, KeySpace};
-use crate::action::{Action, Operation, TTL_NAME, Value};
+use super::DynamoLog;
 use crate::failure::dynamodb::{Code, FailedCall};
 use crate::item::Reader;
 use crate::{Attribute, Error, ErrorKind};
@@ -36,6 +34,10 @@ pub(super) fn reader<'a>(item: &'a Item) -> Reader<impl Fn(&str) -> Option<Attri
     })
 }
 
+pub(super) fn ttl_of(item: &Item) -> Option<i64> {
+    reader(item).integer("ttl").ok().flatten()
+}
+
 /// What an item counts for in a transaction's budget, which measures numbers as text.
 pub(super) fn size(item: &Item) -> usize {
     crate::attributes::size(&serde_dynamo::Item::from(item.clone()), str::len)
@@ -51,67 +53,7 @@ pub(super) fn is_same_table(a: &str, b: &str) -> bool {
     table_name(a) == table_name(b)
 }
 
-fn build(space: &KeySpace, action: Action<'_>) -> Result<TransactWriteItem, BuildError> {
-    let table = space.table();
-    let condition = Some(action.condition.to_owned()).filter(|it| !it.is_empty());
-    let names = action
-        .names_ttl()
-        .then(|| HashMap::from([(TTL_NAME.0.into(), TTL_NAME.1.into())]));
-    let values = action
-        .values
-        .iter()
-        .map(|(name, value)| ((*name).to_owned(), number(*value)));
-    let values = Some(values.collect::<Item>()).filter(|values| !values.is_empty());
-    let attributes = action
-        .attributes
-        .into_iter()
-        .map(|(name, value)| match value {
-            // The control items are the table's, whatever prefixes it holds.
-            Value::S(pk) if name == "pk" && action.operation != Operation::Control => {
-                (name.to_owned(), text(space.pk(&pk)))
-            }
-            Value::S(value) => (name.to_owned(), text(value)),
-            Value::N(value) => (name.to_owned(), number(value)),
-        });
-    let attributes = Some(attributes.collect());
-    let item = TransactWriteItem::builder();
-    let item = match action.operation {
-        Operation::Control | Operation::Check => item.condition_check(
-            ConditionCheck::builder()
-                .table_name(table)
-                .set_key(attributes)
-                .condition_expression(action.condition)
-                .set_expression_attribute_values(values)
-                .build()?,
-        ),
-        Operation::Put => item.put(
-            Put::builder()
-                .table_name(table)
-                .set_item(attributes)
-                .set_condition_expression(condition)
-                .set_expression_attribute_names(names)
-                .set_expression_attribute_values(values)
-                .build()?,
-        ),
-        Operation::Update(update) => item.update(
-            Update::builder()
-                .table_name(table)
-                .set_key(attributes)
-                .update_expression(update)
-                .condition_expression(action.condition)
-                .set_expression_attribute_names(names)
-                .set_expression_attribute_values(values)
-                .build()?,
-        ),
-    };
-    Ok(item.build())
-}
-
 impl DynamoLog {
-    pub(super) fn transact_item(&self, action: Action<'_>) -> Result<TransactWriteItem, Error> {
-        build(&self.space, action).map_err(Error::backend)
-    }
-
     /// Wraps an SDK error. `doing` completes "cannot ...".
     pub(super) fn failure(&self, doing: &str, error: impl Into<FailedCall>) -> Error {
         let FailedCall { code, why, cause } = error.into();

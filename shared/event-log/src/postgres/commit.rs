@@ -5,11 +5,13 @@ use std::collections::HashMap;
 use futures::future::{join_all, join3};
 use tokio_postgres::types::{ToSql, Type};
 
-use super::extra::{self, Statement};
+use super::extra;
 use super::schema::{SEALED_HEAD, Tables};
 use super::session::{Params, Session, column};
 use super::{PostgresLog, check_id, check_text};
-use crate::plan::{self, Plan, StreamWrite};
+use crate::extra::Statement;
+use crate::plan::{self, Plan};
+use crate::writes::StreamWrite;
 use crate::{
     Details, EntityId, Error, ErrorKind, Event, MAX_ENTITY_ID_BYTES, Metadata, Receipt, Sequence,
     Transaction, seal,

@@ -1,18 +1,10 @@
 //! The caller's own statements in a commit.
 
-use std::sync::Arc;
-
 use tokio_postgres::types::ToSql;
 
 use super::session::Session;
-use crate::extra::{self, Write};
+use crate::extra::{self, Statement, Write};
 use crate::{Details, Error, Extra};
-
-#[derive(Clone)]
-pub(crate) struct Statement {
-    sql: String,
-    params: Arc<[Box<dyn ToSql + Send + Sync>]>,
-}
 
 impl Extra {
     /// For a `PostgresLog`: one statement, with values for its `$1`, `$2` and so on. Its condition

@@ -18,7 +18,6 @@ use async_trait::async_trait;
 use deadpool_postgres::Pool;
 use tokio::sync::OnceCell;
 
-pub(crate) use self::extra::Statement;
 pub use self::options::PostgresOptions;
 use self::schema::Tables;
 use crate::{

@@ -6,8 +6,8 @@ use tokio_postgres::types::Type;
 use super::schema::SEALED_HEAD;
 use super::session::{Params, Session, column, or_empty};
 use super::{PostgresLog, check_id, check_text};
-use crate::plan::SnapshotWrite;
 use crate::snapshot::check_covered;
+use crate::writes::SnapshotWrite;
 use crate::{EntityId, Error, Sequence, Snapshot};
 
 /// A snapshot's row without its payload.

@@ -3,9 +3,8 @@
 use super::rows::{ROWS_PER_BATCH, is_same};
 use super::{Conflict, Outcome, Rekey};
 use crate::dynamodb::DynamoLog;
-use crate::dynamodb::probe::ttl_of;
 use crate::dynamodb::read::sort_key;
-use crate::dynamodb::wire::{Item, reader};
+use crate::dynamodb::wire::{Item, reader, ttl_of};
 use crate::{EntityId, Error};
 
 #[derive(Clone, Copy, PartialEq)]
