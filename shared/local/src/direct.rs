@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Accepted, Settings};
+use crate::broker::{Accepted, Settings};
 use crate::error::{Doing, Error};
-use crate::request::short_name;
 use crate::{Services, lock};
 
 fn settings(attributes: &[(&str, &str)], fifo_flag: Option<&str>) -> Settings {
@@ -84,22 +83,7 @@ impl Services {
         destination: &str,
         seen: &mut usize,
     ) -> Option<Vec<Accepted>> {
-        let broker = lock(&self.gateway.broker);
-        let name = short_name(destination);
-        let topic = broker.topics.get(name).map(|topic| &topic.intake);
-        let queue = broker.queues.get(name).map(|queue| &queue.intake);
-        let bus = broker.buses.get(name).map(|bus| &bus.intake);
-        let intake = match destination.split(':').nth(2) {
-            Some("sns") => topic,
-            Some("events") => bus,
-            _ => queue.or(topic).or(bus),
-        }?;
-        let new = intake
-            .history
-            .iter()
-            .skip(seen.saturating_sub(intake.forgotten));
-        *seen = intake.forgotten + intake.history.len();
-        Some(new.map(|message| Accepted::clone(message)).collect())
+        lock(&self.gateway.broker).accepted_since(destination, seen)
     }
 
     /// What a queue holds now, visible or not.

@@ -22,6 +22,7 @@
 
 mod broker;
 mod counts;
+mod direct;
 mod dynamodb;
 mod error;
 mod fault;

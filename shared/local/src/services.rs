@@ -13,13 +13,13 @@ use axum::serve::ListenerExt;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
+use crate::broker::REGION;
 use crate::dynamodb::{self, Upstream};
 use crate::error::{Doing, Error};
 use crate::gateway::Gateway;
 use crate::rules::{Action, Gate, Rules};
 use crate::{Counts, Fault, Hold, Injection, Request, When, lock};
 
-pub(crate) const REGION: &str = "us-east-1";
 const DUMMY_KEY: &str = "local";
 /// Room for every connection that a handler opens at once.
 const BACKLOG: u32 = 1024;

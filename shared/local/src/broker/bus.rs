@@ -7,12 +7,11 @@ use serde_json::{Value, json};
 
 use super::entry::{self, MAX_ENTRIES};
 use super::{
-    ACCOUNT, Accepted, Broker, Intake, Refusal, arn, refuse, text, timestamp, unsupported,
+    ACCOUNT, Accepted, Broker, Intake, REGION, Refusal, arn, refuse, text, timestamp, unsupported,
 };
 use crate::Pattern;
 use crate::fault::EntryFault;
 use crate::request::{list, short_name};
-use crate::services::REGION;
 
 /// A call stays below this: the smaller reading of AWS's "1 MB".
 const BYTES_BOUND: usize = 1_000_000;
@@ -21,8 +20,8 @@ const MAX_DETAIL_TYPE_CHARS: usize = 128;
 const NOT_FOUND: &str = "ResourceNotFoundException";
 
 #[derive(Default)]
-pub(super) struct Bus {
-    pub intake: Intake,
+pub(crate) struct Bus {
+    pub(super) intake: Intake,
     rules: BTreeMap<String, Rule>,
 }
 

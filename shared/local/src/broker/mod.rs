@@ -3,7 +3,6 @@
 //! It states AWS's limits by itself and shares none with the sinks, so that it can catch them out.
 
 mod bus;
-mod direct;
 mod entry;
 mod queue;
 mod sns;
@@ -18,12 +17,12 @@ use serde_json::Value;
 
 use crate::fault::EntryFault;
 use crate::reply::Reply;
-use crate::request::members;
-use crate::services::REGION;
+use crate::request::{members, short_name};
 use crate::{Request, Service};
 pub use entry::Accepted;
 pub(crate) use queue::Delivery;
 
+pub(crate) const REGION: &str = "us-east-1";
 pub(crate) const ACCOUNT: &str = "000000000000";
 const DEDUPLICATION_MILLIS: u64 = 5 * 60 * 1000;
 /// How many accepted messages a destination remembers, so that a long run has bounded memory.
@@ -49,11 +48,11 @@ fn unsupported<T>(operation: &str) -> Result<T, Refusal> {
 
 pub(crate) struct Broker {
     endpoint: String,
-    ahead: Duration,
+    pub ahead: Duration,
     last_id: u64,
     topics: BTreeMap<String, topic::Topic>,
     queues: BTreeMap<String, queue::Queue>,
-    buses: BTreeMap<String, bus::Bus>,
+    pub buses: BTreeMap<String, bus::Bus>,
 }
 
 impl Broker {
@@ -72,6 +71,24 @@ impl Broker {
     pub fn now(&self) -> u64 {
         let real = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         u64::try_from(real.saturating_add(self.ahead).as_millis()).unwrap_or(u64::MAX)
+    }
+
+    pub fn accepted_since(&self, destination: &str, seen: &mut usize) -> Option<Vec<Accepted>> {
+        let name = short_name(destination);
+        let topic = self.topics.get(name).map(|topic| &topic.intake);
+        let queue = self.queues.get(name).map(|queue| &queue.intake);
+        let bus = self.buses.get(name).map(|bus| &bus.intake);
+        let intake = match destination.split(':').nth(2) {
+            Some("sns") => topic,
+            Some("events") => bus,
+            _ => queue.or(topic).or(bus),
+        }?;
+        let new = intake
+            .history
+            .iter()
+            .skip(seen.saturating_sub(intake.forgotten));
+        *seen = intake.forgotten + intake.history.len();
+        Some(new.map(|message| Accepted::clone(message)).collect())
     }
 
     fn next_id(&mut self) -> String {
@@ -113,7 +130,7 @@ fn timestamp(millis: u64) -> jiff::Timestamp {
 
 /// The attributes of a queue, topic or subscription.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Settings(BTreeMap<String, String>);
+pub(crate) struct Settings(pub BTreeMap<String, String>);
 
 impl Settings {
     fn read(attributes: &Value) -> Self {

@@ -58,9 +58,9 @@ impl Delivery {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(crate) struct Queue {
     pub settings: Settings,
-    pub intake: Intake,
+    pub(super) intake: Intake,
     pub messages: BTreeMap<u64, Delivery>,
     last_position: u64,
 }
@@ -161,14 +161,14 @@ impl Broker {
         format!("{}/{ACCOUNT}/{name}", self.endpoint)
     }
 
-    pub(super) fn queue(&mut self, queue: &str) -> Result<&mut Queue, Refusal> {
+    pub fn queue(&mut self, queue: &str) -> Result<&mut Queue, Refusal> {
         match self.queues.get_mut(short_name(queue)) {
             Some(queue) => Ok(queue),
             None => refuse("QueueDoesNotExist", "The specified queue does not exist."),
         }
     }
 
-    pub(super) fn create_queue(&mut self, name: &str, given: Settings) -> Result<String, Refusal> {
+    pub fn create_queue(&mut self, name: &str, given: Settings) -> Result<String, Refusal> {
         if let Some(queue) = self.queues.get(name) {
             if given
                 .0

@@ -115,7 +115,7 @@ impl Broker {
         }
     }
 
-    pub(super) fn create_topic(&mut self, name: &str, given: Settings) -> Result<String, Refusal> {
+    pub fn create_topic(&mut self, name: &str, given: Settings) -> Result<String, Refusal> {
         check_topic(name, &given)?;
         if let Some(topic) = self.topics.get(name) {
             if given
@@ -131,7 +131,7 @@ impl Broker {
         Ok(arn("sns", name))
     }
 
-    pub(super) fn subscribe(
+    pub fn subscribe(
         &mut self,
         topic_arn: &str,
         queue: &str,

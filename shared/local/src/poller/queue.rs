@@ -4,11 +4,10 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::{Filters, Invocation, MAX_PAYLOAD_BYTES, reported};
-use crate::broker::{Delivery, arn};
+use crate::broker::{Delivery, REGION, arn};
 use crate::error::{Doing, Error};
 use crate::gateway::Gateway;
 use crate::request::short_name;
-use crate::services::REGION;
 use crate::{Services, lock};
 
 const DEFAULT_BATCH_SIZE: usize = 10;

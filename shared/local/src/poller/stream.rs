@@ -9,10 +9,9 @@ use dynoxide::actions::get_shard_iterator::GetShardIteratorRequest;
 use serde_json::{Value, json};
 
 use super::{Filters, Invocation, MAX_PAYLOAD_BYTES, reported};
-use crate::broker::arn;
+use crate::broker::{REGION, arn};
 use crate::error::{Doing, Error};
 use crate::gateway::Gateway;
-use crate::services::REGION;
 use crate::{Services, lock};
 
 const DEFAULT_BATCH_SIZE: usize = 100;
