@@ -20,69 +20,51 @@
 //! # }
 //! ```
 
-mod action;
 mod aggregate;
-mod append;
 #[cfg(feature = "attributes")]
 #[doc(hidden)]
 pub mod attributes;
-mod budget;
-mod domain;
+mod commit;
 #[cfg(feature = "dynamodb")]
 mod dynamodb;
-mod envelope;
 mod error;
-mod event;
-mod extra;
 #[doc(hidden)]
 pub mod failure;
 mod id;
-mod item;
 mod json;
 mod log;
 mod manifest;
 mod memory;
-mod metadata;
-mod naming;
-mod once;
-mod packing;
-mod plan;
 #[cfg(feature = "postgres")]
 mod postgres;
-mod read;
-mod repository;
-mod seal;
-mod snapshot;
-mod transaction;
-mod upcast;
-mod writes;
+mod stream;
 
+pub use aggregate::repository::Repository;
 pub use aggregate::{Aggregate, CommandError, Executed, Loaded, SnapshotPolicy};
-pub use append::Append;
-pub use budget::{
+pub use commit::append::Append;
+pub use commit::budget::{
     MAX_ACTION_BYTES, MAX_ACTIONS, MAX_COMMIT_BYTES, MAX_EVENTS_PER_COMMIT, SnapshotSize,
 };
-pub use domain::{DomainEvent, event_types};
+pub use commit::extra::Extra;
+pub use commit::once::{MAX_COMMAND_ID_BYTES, Once};
+pub use commit::transaction::{Commit, Fence, Receipt, Transaction};
 #[cfg(feature = "dynamodb")]
 pub use dynamodb::{Capacity, CapacityMeter, DynamoLog, KeySpace, rekey};
 pub use error::{BoxError, Details, Error, ErrorKind, Provenance, ReplayPhase};
-pub use event::{Event, NewEvent};
-pub use extra::Extra;
 #[doc(inline)]
 pub use failure::retry::Retry;
 pub use id::{EntityId, Position, Sequence};
-pub use item::{Attribute, is_copy, is_event_key};
 pub use log::EventLog;
 pub use manifest::{Manifest, ManifestChange};
 pub use memory::MemoryLog;
-pub use metadata::{Metadata, Origin};
-pub use naming::MAX_ENTITY_ID_BYTES;
-pub use once::{MAX_COMMAND_ID_BYTES, Once};
-pub use packing::MAX_UNPACKED_BYTES;
 #[cfg(feature = "postgres")]
 pub use postgres::{PostgresLog, PostgresOptions};
-pub use read::{EventStream, Page, Read, Segment, StreamInfo, StreamPage};
-pub use repository::Repository;
-pub use snapshot::Snapshot;
-pub use transaction::{Commit, Fence, Receipt, Transaction};
-pub use upcast::Upcasters;
+pub use stream::domain::{DomainEvent, event_types};
+pub use stream::event::{Event, NewEvent};
+pub use stream::item::{Attribute, is_copy, is_event_key};
+pub use stream::metadata::{Metadata, Origin};
+pub use stream::naming::MAX_ENTITY_ID_BYTES;
+pub use stream::packing::MAX_UNPACKED_BYTES;
+pub use stream::read::{EventStream, Page, Read, Segment, StreamInfo, StreamPage};
+pub use stream::snapshot::Snapshot;
+pub use stream::upcast::Upcasters;

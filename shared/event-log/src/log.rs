@@ -3,9 +3,10 @@
 use async_trait::async_trait;
 use futures::stream::{self, StreamExt, TryStreamExt};
 
+use crate::stream::read;
 use crate::{
     Append, EntityId, Error, ErrorKind, Event, EventStream, Manifest, ManifestChange, Metadata,
-    Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction, read,
+    Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction,
 };
 
 /// The events that a streamed read asks for at once: more than fit the back ends' bound on bytes.

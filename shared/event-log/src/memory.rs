@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use crate::extra::{self, Write};
-use crate::plan::{self, Plan};
-use crate::writes::{SnapshotWrite, StreamWrite};
+use crate::commit::extra::{self, Write};
+use crate::commit::once;
+use crate::commit::plan::{self, Plan};
+use crate::commit::writes::{SnapshotWrite, StreamWrite};
+use crate::stream::{read, seal, snapshot};
 use crate::{
     EntityId, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt, Segment,
-    Sequence, Snapshot, StreamInfo, StreamPage, Transaction, manifest, once, read, seal, snapshot,
+    Sequence, Snapshot, StreamInfo, StreamPage, Transaction, manifest,
 };
 
 /// An [`EventLog`] for tests, with the same rules and limits as the databases.

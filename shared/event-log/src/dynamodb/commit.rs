@@ -6,9 +6,11 @@ use super::route::Route;
 use super::space::MAX_HOPS;
 use super::verdict::Verdict;
 use super::{DynamoLog, extra};
-use crate::action::{Action, CONTROL_ACTIONS};
-use crate::plan::Plan;
-use crate::{Error, ErrorKind, EventLog, Fence, Receipt, Transaction, budget, manifest, seal};
+use crate::commit::action::{Action, CONTROL_ACTIONS};
+use crate::commit::budget;
+use crate::commit::plan::Plan;
+use crate::stream::seal;
+use crate::{Error, ErrorKind, EventLog, Fence, Receipt, Transaction, manifest};
 
 /// Whether the reason for a refusal may go away, and so let in a send that is still on its way.
 /// Heads and the manifest's version never move back, so a conflict with one that moved is final.

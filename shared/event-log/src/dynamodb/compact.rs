@@ -6,8 +6,8 @@ use super::DynamoLog;
 use super::manifest::manifest_changed;
 use super::read::Range;
 use super::wire::{Item, is_same_table};
-use crate::action::{Action, MANIFEST_PK, Operation};
-use crate::snapshot::check_covered;
+use crate::commit::action::{Action, MANIFEST_PK, Operation};
+use crate::stream::snapshot::check_covered;
 use crate::{EntityId, Error, MAX_ACTIONS, Sequence, Snapshot};
 
 /// How often to send a batch again when a manifest changes under it.

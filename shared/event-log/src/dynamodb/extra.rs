@@ -3,7 +3,7 @@
 use aws_sdk_dynamodb::types::TransactWriteItem;
 
 use super::wire::{self, Item};
-use crate::extra::{self, Write};
+use crate::commit::extra::{self, Write};
 use crate::{Error, Extra};
 
 /// The keys of the events table that are the application's own. Readers and triggers skip them.

@@ -4,9 +4,9 @@ use super::DynamoLog;
 use super::read::Range;
 use super::space::Head;
 use super::wire::{self, Item, reader};
-use crate::action::SNAPSHOT_SK;
-use crate::item::split_key;
-use crate::naming::is_reserved;
+use crate::commit::action::SNAPSHOT_SK;
+use crate::stream::item::split_key;
+use crate::stream::naming::is_reserved;
 use crate::{EntityId, Error, Segment, Sequence, StreamInfo, StreamPage};
 
 /// A guess at a stream's length, so that a small page does not pay for a megabyte of scanning.

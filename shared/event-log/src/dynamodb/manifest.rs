@@ -7,7 +7,7 @@ use aws_sdk_dynamodb::operation::put_item::PutItemError;
 
 use super::wire::{self, Item, reader};
 use super::{CONTENTION, DynamoLog};
-use crate::action::{HEAD_SK, MANIFEST_PK};
+use crate::commit::action::{HEAD_SK, MANIFEST_PK};
 use crate::manifest::not_migrated;
 use crate::{EntityId, Error, ErrorKind, Manifest};
 

@@ -2,7 +2,7 @@
 
 use super::DynamoLog;
 use super::wire::{reader, ttl_of};
-use crate::once::{marker_partition, marker_sort_key};
+use crate::commit::once::{marker_partition, marker_sort_key};
 use crate::{EntityId, Error, Sequence};
 
 impl DynamoLog {

@@ -166,7 +166,7 @@ impl EventLog for DynamoLog {
         through: Option<Sequence>,
         limit: usize,
     ) -> Result<Page, Error> {
-        match crate::read::page_bounds(entity_id, after, through, limit)? {
+        match crate::stream::read::page_bounds(entity_id, after, through, limit)? {
             Some((first, last)) => {
                 let page = |log: Self| async move { log.page(entity_id, first, last, limit).await };
                 self.following(entity_id, page).await
@@ -176,7 +176,7 @@ impl EventLog for DynamoLog {
     }
 
     async fn read_latest(&self, entity_id: &EntityId, count: usize) -> Result<Vec<Event>, Error> {
-        crate::read::check_count(count)?;
+        crate::stream::read::check_count(count)?;
         let latest = |log: Self| async move { log.latest(entity_id, count).await };
         self.following(entity_id, latest).await
     }
@@ -195,7 +195,7 @@ impl EventLog for DynamoLog {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<StreamPage, Error> {
-        crate::read::check_count(limit)?;
+        crate::stream::read::check_count(limit)?;
         self.list(segment, cursor, limit).await
     }
 
@@ -223,7 +223,7 @@ impl EventLog for DynamoLog {
         entity_id: &EntityId,
         command_id: &str,
     ) -> Result<Option<Sequence>, Error> {
-        crate::once::check_command_id(entity_id, command_id)?;
+        crate::commit::once::check_command_id(entity_id, command_id)?;
         let find = |log: Self| async move { log.marker(entity_id, command_id).await };
         self.following(entity_id, find).await
     }

@@ -6,7 +6,7 @@ use super::DynamoLog;
 use super::read::Range;
 use super::space::{Head, elsewhere};
 use super::wire::{Item, reader, ttl_of};
-use crate::action::{HEAD_SK, SNAPSHOT_SK};
+use crate::commit::action::{HEAD_SK, SNAPSHOT_SK};
 use crate::{EntityId, Error, Sequence};
 
 pub(super) enum Health {

@@ -3,8 +3,8 @@
 use super::DynamoLog;
 use super::space::is_elsewhere;
 use super::wire::{self, Item, reader, ttl_of};
-use crate::action::{HEAD_SK, SNAPSHOT_SK};
-use crate::item::COPIED_FROM;
+use crate::commit::action::{HEAD_SK, SNAPSHOT_SK};
+use crate::stream::item::COPIED_FROM;
 use crate::{EntityId, Error, ErrorKind, Event, Page, Sequence};
 
 /// DynamoDB may answer with no items and a key to go on from. This many in a row is a fault.

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 
 use super::wire::{Item, ttl_of};
 use crate::Sequence;
-use crate::plan::Expiry;
-use crate::writes::StreamWrite;
+use crate::commit::plan::Expiry;
+use crate::commit::writes::StreamWrite;
 
 /// Bounds memory. Forgetting a stream costs at most one retried commit.
 const MAX_REMEMBERED_STREAMS: usize = 10_000;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::DynamoLog;
 use super::wire::table_name;
 use crate::EntityId;
-use crate::plan::Plan;
+use crate::commit::plan::Plan;
 
 /// What a commit believes about its streams. A refusal can correct it.
 pub(super) struct Route<'a> {

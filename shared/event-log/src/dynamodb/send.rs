@@ -8,7 +8,7 @@ use aws_sdk_dynamodb::types::{ConditionCheck, Put, TransactWriteItem, Update};
 
 use super::wire::{Item, number, text};
 use super::{CONTENTION, DynamoLog, KeySpace};
-use crate::action::{Action, Operation, TTL_NAME, Value};
+use crate::commit::action::{Action, Operation, TTL_NAME, Value};
 use crate::failure::dynamodb::Code;
 use crate::{Error, ErrorKind};
 

@@ -5,9 +5,10 @@ use jiff::Timestamp;
 use super::DynamoLog;
 use super::read::Front;
 use super::wire::{Item, reader};
-use crate::action::{Action, HEAD_SK, Operation};
-use crate::writes::SnapshotWrite;
-use crate::{Details, EntityId, Error, ErrorKind, Sequence, Snapshot, seal};
+use crate::commit::action::{Action, HEAD_SK, Operation};
+use crate::commit::writes::SnapshotWrite;
+use crate::stream::seal;
+use crate::{Details, EntityId, Error, ErrorKind, Sequence, Snapshot};
 
 /// How often to send again when the head's expiry moves under the write.
 const MAX_RESENDS: usize = 4;

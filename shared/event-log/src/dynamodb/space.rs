@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::wire::{self, Item, reader};
 use super::{CONTENTION, DynamoLog};
-use crate::item::PREFIXED;
-use crate::once::side_partition;
+use crate::commit::once::side_partition;
+use crate::stream::item::PREFIXED;
 use crate::{Details, EntityId, Error, ErrorKind, MAX_ENTITY_ID_BYTES, Sequence};
 
 /// Short enough that a prefixed item of the largest size still fits DynamoDB's limit.

@@ -6,11 +6,13 @@ use super::DynamoLog;
 use super::probe::Health;
 use super::route::Route;
 use super::space::is_elsewhere;
+use crate::commit::extra;
+use crate::commit::once::{self, Marker};
+use crate::commit::plan::{self, Plan};
+use crate::commit::writes::StreamWrite;
 use crate::failure::dynamodb::Code;
-use crate::once::{self, Marker};
-use crate::plan::{self, Plan};
-use crate::writes::StreamWrite;
-use crate::{EntityId, Error, ErrorKind, EventLog, Fence, extra, seal};
+use crate::stream::seal;
+use crate::{EntityId, Error, ErrorKind, EventLog, Fence};
 
 pub(super) enum Verdict {
     /// The route was wrong and has been corrected, so the commit should be sent again.

@@ -6,7 +6,7 @@ use aws_sdk_dynamodb::types::AttributeValue;
 
 use super::DynamoLog;
 use crate::failure::dynamodb::{Code, FailedCall};
-use crate::item::Reader;
+use crate::stream::item::Reader;
 use crate::{Attribute, Error, ErrorKind};
 
 pub(super) type Item = HashMap<String, AttributeValue>;

@@ -9,12 +9,13 @@ use super::extra;
 use super::schema::{SEALED_HEAD, Tables};
 use super::session::{Params, Session, column};
 use super::{PostgresLog, check_id, check_text};
-use crate::extra::Statement;
-use crate::plan::{self, Plan};
-use crate::writes::StreamWrite;
+use crate::commit::extra::Statement;
+use crate::commit::plan::{self, Plan};
+use crate::commit::writes::StreamWrite;
+use crate::stream::seal;
 use crate::{
     Details, EntityId, Error, ErrorKind, Event, MAX_ENTITY_ID_BYTES, Metadata, Receipt, Sequence,
-    Transaction, seal,
+    Transaction,
 };
 
 /// The entity type is indexed, and an index entry holds a little more than this.

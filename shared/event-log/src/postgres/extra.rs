@@ -3,7 +3,7 @@
 use tokio_postgres::types::ToSql;
 
 use super::session::Session;
-use crate::extra::{self, Statement, Write};
+use crate::commit::extra::{self, Statement, Write};
 use crate::{Details, Error, Extra};
 
 impl Extra {

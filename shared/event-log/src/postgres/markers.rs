@@ -5,7 +5,7 @@ use tokio_postgres::types::Type;
 
 use super::PostgresLog;
 use super::session::{Lock, Params, Session, column, or_empty};
-use crate::once::{self, Marker};
+use crate::commit::once::{self, Marker};
 use crate::{EntityId, Error, Sequence};
 
 fn head_in(rows: &[Row]) -> Result<Option<Sequence>, Error> {

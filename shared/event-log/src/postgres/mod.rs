@@ -101,14 +101,14 @@ impl EventLog for PostgresLog {
         limit: usize,
     ) -> Result<Page, Error> {
         check_id(entity_id)?;
-        match crate::read::page_bounds(entity_id, after, through, limit)? {
+        match crate::stream::read::page_bounds(entity_id, after, through, limit)? {
             Some((first, last)) => self.page(entity_id, first, last, limit).await,
             None => Ok(Page::default()),
         }
     }
 
     async fn read_latest(&self, entity_id: &EntityId, count: usize) -> Result<Vec<Event>, Error> {
-        crate::read::check_count(count)?;
+        crate::stream::read::check_count(count)?;
         check_id(entity_id)?;
         self.latest(entity_id, count).await
     }
@@ -124,7 +124,7 @@ impl EventLog for PostgresLog {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<StreamPage, Error> {
-        crate::read::check_count(limit)?;
+        crate::stream::read::check_count(limit)?;
         check_text("the cursor", cursor.unwrap_or_default())?;
         self.list(segment, cursor.unwrap_or_default(), limit).await
     }
@@ -153,7 +153,7 @@ impl EventLog for PostgresLog {
         command_id: &str,
     ) -> Result<Option<Sequence>, Error> {
         check_id(entity_id)?;
-        crate::once::check_command_id(entity_id, command_id)?;
+        crate::commit::once::check_command_id(entity_id, command_id)?;
         check_text("the command id", command_id)?;
         self.marker(entity_id, command_id).await
     }

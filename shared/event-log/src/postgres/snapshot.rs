@@ -6,8 +6,8 @@ use tokio_postgres::types::Type;
 use super::schema::SEALED_HEAD;
 use super::session::{Params, Session, column, or_empty};
 use super::{PostgresLog, check_id, check_text};
-use crate::snapshot::check_covered;
-use crate::writes::SnapshotWrite;
+use crate::commit::writes::SnapshotWrite;
+use crate::stream::snapshot::check_covered;
 use crate::{EntityId, Error, Sequence, Snapshot};
 
 /// A snapshot's row without its payload.

@@ -7,13 +7,13 @@ use aws_sdk_dynamodb::types::TransactWriteItem;
 
 use super::rows::{Batch, Condition, is_same};
 use super::{Conflict, Outcome, Rekey};
-use crate::action::HEAD_SK;
+use crate::commit::action::HEAD_SK;
+use crate::commit::once::{LAST_IDLE_SK, marker_partition};
 use crate::dynamodb::probe::Health;
 use crate::dynamodb::read::{Front, sort_key};
 use crate::dynamodb::space::{Head, is_elsewhere};
 use crate::dynamodb::wire::{self, Item, reader, ttl_of};
-use crate::item::COPIED_FROM;
-use crate::once::{LAST_IDLE_SK, marker_partition};
+use crate::stream::item::COPIED_FROM;
 use crate::{EntityId, Error, Metadata, Retry};
 
 /// The rounds of catching up and flipping, before a stream counts as contended.

@@ -7,12 +7,12 @@ use aws_sdk_dynamodb::types::{TransactWriteItem, Update};
 use super::Rekey;
 use super::copy::Progress;
 use super::rows::Condition;
-use crate::action::{HEAD_SK, SNAPSHOT_SK};
+use crate::commit::action::{HEAD_SK, SNAPSHOT_SK};
+use crate::commit::once::{LAST_IDLE_SK, marker_partition, marker_sort_key};
 use crate::dynamodb::read::{Front, MOVED_TO};
 use crate::dynamodb::space::Head;
 use crate::dynamodb::wire::{self, Item, reader};
 use crate::failure::dynamodb::Code;
-use crate::once::{LAST_IDLE_SK, marker_partition, marker_sort_key};
 use crate::{EntityId, Error};
 
 impl Rekey {

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use aws_sdk_dynamodb::types::{ConditionCheck, Delete, Put, TransactWriteItem};
 
+use crate::commit::once::marker_partition;
 use crate::dynamodb::DynamoLog;
 use crate::dynamodb::read::{MOVED_TO, Range, sort_key};
 use crate::dynamodb::wire::{self, Item};
 use crate::failure::dynamodb::Code;
-use crate::item::COPIED_FROM;
-use crate::once::marker_partition;
+use crate::stream::item::COPIED_FROM;
 use crate::{EntityId, Error};
 
 /// The rows of one transaction. The rest of its 100 actions are a flip's.

@@ -6,9 +6,10 @@ use std::borrow::Cow;
 
 use jiff::Timestamp;
 
-use crate::once::{LAST_IDLE_SK, Marker, marker_partition, marker_sort_key};
-use crate::writes::{SnapshotWrite, StreamWrite};
-use crate::{EntityId, Event, Fence, seal};
+use crate::commit::once::{LAST_IDLE_SK, Marker, marker_partition, marker_sort_key};
+use crate::commit::writes::{SnapshotWrite, StreamWrite};
+use crate::stream::seal;
+use crate::{EntityId, Event, Fence};
 
 pub(crate) const MANIFEST_PK: &str = "SYSTEM#FEATURES";
 const REBUILD_PK: &str = "SYSTEM#REBUILD";

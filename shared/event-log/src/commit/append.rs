@@ -1,8 +1,8 @@
 //! Adding events to a stream without numbering and stamping them by hand.
 
+use crate::stream::seal;
 use crate::{
     Commit, DomainEvent, EntityId, Error, Extra, Fence, Metadata, NewEvent, Once, Retry, Sequence,
-    seal,
 };
 
 /// New events for one stream, for [`append`](crate::EventLog::append).

@@ -1,6 +1,7 @@
 //! Reading DynamoDB items, whether they come from the SDK or from a stream record.
 
-use crate::{EntityId, Error, Event, Metadata, Sequence, naming};
+use crate::stream::naming;
+use crate::{EntityId, Error, Event, Metadata, Sequence};
 
 /// A borrowed view of one attribute of a DynamoDB item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

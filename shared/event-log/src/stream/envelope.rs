@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use crate::json::{self, Object};
-use crate::{Error, Event, event};
+use crate::stream::event;
+use crate::{Error, Event};
 
 impl Event {
     /// The event's envelope: one line of JSON in the shape of an EventBridge event.

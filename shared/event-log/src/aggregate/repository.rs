@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 
+use crate::commit::once;
 use crate::{
     Aggregate, Append, CommandError, Commit, DomainEvent, EntityId, Error, ErrorKind, EventLog,
     Executed, Loaded, Metadata, Once, Position, Read, ReplayPhase, Retry, Sequence, Snapshot,
-    SnapshotPolicy, Transaction, Upcasters, json, once,
+    SnapshotPolicy, Transaction, Upcasters, json,
 };
 
 /// The entities of one [`Aggregate`] type in a log. See that trait for an example.

@@ -1,7 +1,7 @@
 //! What fits one transaction.
 
-use crate::action::{Action, CONTROL_ACTIONS};
-use crate::writes::SnapshotWrite;
+use crate::commit::action::{Action, CONTROL_ACTIONS};
+use crate::commit::writes::SnapshotWrite;
 use crate::{Details, Error, ErrorKind, Extra, Snapshot};
 
 /// The most actions in one transaction: DynamoDB's limit. Two are checks of control items; each

@@ -1,7 +1,8 @@
 //! What a writer asks the log to store, all or nothing.
 
+use crate::stream::seal;
 use crate::{
-    Details, EntityId, Error, ErrorKind, Event, Extra, Once, Position, Provenance, Sequence, seal,
+    Details, EntityId, Error, ErrorKind, Event, Extra, Once, Position, Provenance, Sequence,
 };
 
 /// A run of events for one stream, and perhaps a snapshot of the state after them.

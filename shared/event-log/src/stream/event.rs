@@ -3,9 +3,8 @@
 use serde::Deserialize;
 
 use crate::json::{self, Bytes, Object};
-use crate::{
-    Details, EntityId, Error, ErrorKind, Metadata, Position, ReplayPhase, Sequence, id, metadata,
-};
+use crate::stream::metadata;
+use crate::{Details, EntityId, Error, ErrorKind, Metadata, Position, ReplayPhase, Sequence, id};
 
 /// One fact in a stream.
 ///

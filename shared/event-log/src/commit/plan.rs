@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
-use crate::action::Action;
-use crate::once::{self, Marker};
-use crate::writes::{StreamWrite, invalid};
+use crate::commit::action::Action;
+use crate::commit::budget;
+use crate::commit::once::{self, Marker};
+use crate::commit::writes::{StreamWrite, invalid};
 use crate::{
     Commit, EntityId, Error, ErrorKind, Extra, Fence, Position, Receipt, Sequence, Transaction,
-    budget,
 };
 
 /// A checked transaction: streams and fences in byte order, without the commits that write

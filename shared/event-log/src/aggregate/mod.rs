@@ -1,5 +1,7 @@
 //! Entities that decide which events a command leads to.
 
+pub(crate) mod repository;
+
 use std::fmt;
 
 use serde::Serialize;
