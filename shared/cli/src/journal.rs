@@ -13,15 +13,15 @@ use tracing_subscriber::prelude::*;
 
 /// The fields of one line of the log.
 #[derive(Default)]
-pub(crate) struct Entry(BTreeMap<&'static str, String>);
+pub(crate) struct LogLine(BTreeMap<&'static str, String>);
 
-impl Entry {
+impl LogLine {
     pub fn get(&self, field: &str) -> String {
         self.0.get(field).cloned().unwrap_or_default()
     }
 }
 
-impl Visit for Entry {
+impl Visit for LogLine {
     fn record_str(&mut self, field: &Field, value: &str) {
         self.0.insert(field.name(), value.into());
     }
@@ -32,7 +32,7 @@ impl Visit for Entry {
 }
 
 /// Keeps the log's lines until it is dropped.
-pub(crate) struct Journal(Receiver<Entry>);
+pub(crate) struct Journal(Receiver<LogLine>);
 
 impl Journal {
     /// Becomes the process's logger, unless the application has installed its own.
@@ -51,20 +51,20 @@ impl Journal {
     }
 
     /// The lines since the last call. Long work must take them, or they pile up.
-    pub fn take(&self) -> impl Iterator<Item = Entry> {
+    pub fn take(&self) -> impl Iterator<Item = LogLine> {
         self.0.try_iter()
     }
 
-    pub fn entries(self) -> Vec<Entry> {
+    pub fn entries(self) -> Vec<LogLine> {
         self.0.try_iter().collect()
     }
 }
 
-struct Collector(Sender<Entry>);
+struct Collector(Sender<LogLine>);
 
 impl<S: Subscriber> Layer<S> for Collector {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut entry = Entry::default();
+        let mut entry = LogLine::default();
         event.record(&mut entry);
         let _ = self.0.send(entry);
     }

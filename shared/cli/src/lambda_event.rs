@@ -7,7 +7,7 @@ use foldstream_log::{Event, EventLog, MemoryLog, Metadata, Sequence};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
-use crate::input::events::Entry;
+use crate::input::events::InputEvent;
 
 /// The functions that take events.
 pub(crate) const FED: &[Function] = &[
@@ -25,7 +25,7 @@ const QUEUE: &str = "arn:aws:sqs:us-east-1:000000000000:subscriber";
 
 /// One record for each entry, in their order. An entry without a sequence follows the highest that
 /// its stream has had.
-pub(crate) fn build(function: Function, entries: &[Entry], source: &str) -> Result<Value> {
+pub(crate) fn build(function: Function, entries: &[InputEvent], source: &str) -> Result<Value> {
     let stamp = Metadata::stamped(jiff::Timestamp::now(), MemoryLog::new().stamp().commit_id);
     let (mut heads, mut records, mut bytes) = (HashMap::new(), Vec::new(), 0);
     for (number, entry) in (1..).zip(entries) {

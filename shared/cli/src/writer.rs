@@ -12,8 +12,8 @@ use foldstream_log::{
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{Error, Result};
-use crate::input::Fault;
-use crate::input::events::Entry;
+use crate::input::LineError;
+use crate::input::events::InputEvent;
 use crate::output::count;
 
 /// A ULID.
@@ -31,7 +31,7 @@ pub(crate) struct Writer<'a> {
     heads: BTreeMap<&'a EntityId, Sequence>,
     total: usize,
     /// The events that are not known to be written.
-    pub rest: &'a [Entry],
+    pub rest: &'a [InputEvent],
 }
 
 /// A transaction that failed.
@@ -53,8 +53,8 @@ impl Doubt {
     pub async fn remainder<'a>(
         &self,
         log: &dyn EventLog,
-        entries: &'a [Entry],
-    ) -> Result<&'a [Entry]> {
+        entries: &'a [InputEvent],
+    ) -> Result<&'a [InputEvent]> {
         let Some(first) = entries.first() else {
             return Ok(entries);
         };
@@ -96,7 +96,11 @@ impl FromStr for Doubt {
 
 impl<'a> Writer<'a> {
     /// Checks the events against the streams that they extend. Writes nothing.
-    pub async fn prepare(log: &'a dyn EventLog, entries: &'a [Entry], file: &str) -> Result<Self> {
+    pub async fn prepare(
+        log: &'a dyn EventLog,
+        entries: &'a [InputEvent],
+        file: &str,
+    ) -> Result<Self> {
         let mut seen = BTreeSet::new();
         let firsts = entries.iter().filter(|entry| seen.insert(&entry.entity_id));
         let heads = stream::iter(firsts).map(|entry| async move {
@@ -135,7 +139,7 @@ impl<'a> Writer<'a> {
     /// Writes every event to a log in which a failure loses nothing, and returns the summary.
     pub async fn write_all(
         log: &'a dyn EventLog,
-        entries: &'a [Entry],
+        entries: &'a [InputEvent],
         file: &str,
     ) -> Result<String> {
         let mut writer = Self::prepare(log, entries, file).await?;
@@ -179,7 +183,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    async fn commit(&mut self, batch: &'a [Entry], stamp: &Metadata) -> Result<(), LogError> {
+    async fn commit(&mut self, batch: &'a [InputEvent], stamp: &Metadata) -> Result<(), LogError> {
         let mut by_stream = BTreeMap::<_, Vec<_>>::new();
         for entry in batch {
             let stream = (&entry.entity_id, &entry.entity_type);
@@ -202,7 +206,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    async fn refresh(&mut self, batch: &'a [Entry]) -> Result<(), LogError> {
+    async fn refresh(&mut self, batch: &'a [InputEvent]) -> Result<(), LogError> {
         let (log, ids): (_, BTreeSet<_>) = (self.log, batch.iter().map(|e| &e.entity_id).collect());
         let heads =
             stream::iter(ids).map(|id| async move { log.head(id).await.map(|head| (id, head)) });
@@ -212,7 +216,10 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn check_sequences(entries: &[Entry], heads: &BTreeMap<&EntityId, Sequence>) -> Result<(), Fault> {
+fn check_sequences(
+    entries: &[InputEvent],
+    heads: &BTreeMap<&EntityId, Sequence>,
+) -> Result<(), LineError> {
     let mut heads = heads.clone();
     for entry in entries {
         let head = heads.entry(&entry.entity_id).or_insert(Sequence::ZERO);
@@ -223,14 +230,14 @@ fn check_sequences(entries: &[Entry], heads: &BTreeMap<&EntityId, Sequence>) -> 
                 "`sequence` is {given}, but this would be event {head} of {id:?}; \
                  leave it out to append at the end"
             );
-            return Err(Fault::new(entry.line, cause));
+            return Err(LineError::new(entry.line, cause));
         }
     }
     Ok(())
 }
 
 /// How many events, from the first, fit one transaction.
-fn fitting(entries: &[Entry]) -> usize {
+fn fitting(entries: &[InputEvent]) -> usize {
     let (mut streams, mut bytes) = (BTreeSet::new(), 0);
     let fit = entries.iter().enumerate().take_while(|(before, entry)| {
         streams.insert(&entry.entity_id);

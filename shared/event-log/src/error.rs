@@ -335,7 +335,8 @@ impl Error {
     }
 }
 
-/// The cause of a conflict with a head that has not moved: its expiry has, or it has only now got there.
+/// The cause of a conflict although the head is where the commit expects it. Either the head's
+/// expiry time changed, or the head reached that value only after the commit was refused.
 #[derive(Debug, thiserror::Error)]
 #[error("its head is now where the commit expects it")]
 pub(crate) struct Unmoved;

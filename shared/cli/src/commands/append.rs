@@ -80,7 +80,7 @@ impl Command {
 }
 
 /// What is written, and the arguments with which to carry on.
-fn advice(written: usize, next: &events::Entry, doubt: Option<Doubt>) -> String {
+fn advice(written: usize, next: &events::InputEvent, doubt: Option<Doubt>) -> String {
     let known = format!("The first {} of the file went in", count(written, "event"));
     match (written, doubt) {
         (0, None) => "Nothing was written.".into(),

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::input::json::Values;
-use crate::input::{Fault, Input, events};
+use crate::input::{Input, LineError, events};
 use crate::journal::Journal;
 use crate::output;
 use crate::report::Report;
@@ -90,14 +90,14 @@ impl Command {
     }
 }
 
-fn only_value(text: &str) -> Result<String, Fault> {
+fn only_value(text: &str) -> Result<String, LineError> {
     let mut values = Values::new(text);
     let first = values
         .next_value()?
-        .ok_or_else(|| Fault::new(1, "the file is empty"))?;
+        .ok_or_else(|| LineError::new(1, "the file is empty"))?;
     let cause = "a Lambda event is one JSON value, and here is a second";
     match values.next_value()? {
-        Some(second) => Err(Fault::new(second.line, cause)),
+        Some(second) => Err(LineError::new(second.line, cause)),
         None => Ok(first.json),
     }
 }

@@ -1,7 +1,7 @@
 use std::pin::pin;
 
 use clap::ArgGroup;
-use foldstream_log::rekey::{Outcome, Rekey};
+use foldstream_log::rekey::{Rekey, Rekeyed};
 use foldstream_log::{DynamoLog, EntityId, EventLog, KeySpace, Segment};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde_json::json;
@@ -130,15 +130,15 @@ impl Command {
         while let Some((id, outcome)) = outcomes.try_next().await? {
             let id = id.as_str();
             let problem = match outcome {
-                Outcome::Done { rows, .. } => {
+                Rekeyed::Done { rows, .. } => {
                     (tally.done, tally.rows) = (tally.done + 1, tally.rows + rows);
                     None
                 }
-                Outcome::AlreadyDone => {
+                Rekeyed::AlreadyDone => {
                     tally.already_done += 1;
                     None
                 }
-                Outcome::Conflict(conflict) => {
+                Rekeyed::Conflict(conflict) => {
                     tally.conflicts += 1;
                     Some((conflict.code(), conflict.to_string()))
                 }

@@ -1,19 +1,19 @@
-use super::Fault;
+use super::LineError;
 
 /// Decodes UTF-8 or UTF-16, and makes every line ending a line feed.
 ///
 /// JSON starts with an ASCII character, so a zero byte gives UTF-16 away even without a
 /// byte-order mark. Legacy code pages are refused: a guess would store the wrong text for good.
-pub(super) fn decode(bytes: Vec<u8>) -> Result<String, Fault> {
+pub(super) fn decode(bytes: Vec<u8>) -> Result<String, LineError> {
     let text = match bytes[..] {
         [0xff, 0xfe, 0, 0, ..] | [_, 0, 0, 0, ..] | [0, 0, ..] => {
-            return Err(Fault::new(
+            return Err(LineError::new(
                 1,
                 "this is UTF-32 or not text; save it as UTF-8",
             ));
         }
         [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => {
-            return Err(Fault::new(1, "the file is compressed; unpack it first"));
+            return Err(LineError::new(1, "the file is compressed; unpack it first"));
         }
         [0xff, 0xfe, ..] | [_, 0, ..] => utf16(&bytes, u16::from_le_bytes)?,
         [0xfe, 0xff, ..] | [0, ..] => utf16(&bytes, u16::from_be_bytes)?,
@@ -26,7 +26,7 @@ pub(super) fn decode(bytes: Vec<u8>) -> Result<String, Fault> {
     Ok(line_feeds(text))
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Fault> {
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, LineError> {
     let (pairs, odd) = bytes.as_chunks();
     let mut text = String::with_capacity(pairs.len());
     for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
@@ -49,6 +49,6 @@ fn line_feeds(text: String) -> String {
     }
 }
 
-fn after(valid: String, cause: &str) -> Fault {
-    Fault::new(line_feeds(valid).matches('\n').count() + 1, cause)
+fn after(valid: String, cause: &str) -> LineError {
+    LineError::new(line_feeds(valid).matches('\n').count() + 1, cause)
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::json::{Located, Values, bare, compact};
-use super::{Fault, Input};
+use super::{Input, LineError};
 use crate::error;
 
 /// Events are sized as if at this sequence, since its digits count and it is not yet known.
@@ -18,7 +18,7 @@ const LONGEST_SEQUENCE: Sequence = Sequence::new(i64::MAX - 2);
 
 /// An event as a file gives it.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Entry {
+pub(crate) struct InputEvent {
     pub line: usize,
     pub entity_id: EntityId,
     pub entity_type: String,
@@ -47,16 +47,16 @@ fn even_null<'a, D: Deserializer<'a>>(value: D) -> Result<Option<&'a RawValue>, 
 }
 
 /// Every event of the file, each checked as far as it can be without the log.
-pub(crate) fn parse(input: &Input) -> error::Result<Vec<Entry>> {
-    let mut entries: Vec<Entry> = Vec::new();
+pub(crate) fn parse(input: &Input) -> error::Result<Vec<InputEvent>> {
+    let mut entries: Vec<InputEvent> = Vec::new();
     let mut first_of_stream = HashMap::new();
     let stamp = MemoryLog::new().stamp();
     let read = Values::new(&input.text).each_item(|Located { line, json }| {
-        let entry = Entry::read(line, &json).map_err(|cause| Fault::new(line, cause))?;
+        let entry = InputEvent::read(line, &json).map_err(|cause| LineError::new(line, cause))?;
         let append = Append::new(&entry.entity_id, &entry.entity_type).event(entry.event.clone());
         let commit = append.to_commit(LONGEST_SEQUENCE, &stamp);
         let valid = commit.and_then(|commit| Transaction::from(commit).validate());
-        valid.map_err(|cause| Fault::new(line, cause))?;
+        valid.map_err(|cause| LineError::new(line, cause))?;
         let first = first_of_stream.entry(entry.entity_id.clone());
         if let Some(first) = entries.get(*first.or_insert(entries.len())) {
             entry.check_type(&first.entity_type, &format!("on line {}", first.line))?;
@@ -68,7 +68,7 @@ pub(crate) fn parse(input: &Input) -> error::Result<Vec<Entry>> {
     Ok(entries)
 }
 
-impl Entry {
+impl InputEvent {
     fn read(line: usize, json: &str) -> Result<Self, String> {
         if !json.starts_with('{') {
             return Err("an event is an object with entityId, entityType, type and payload".into());
@@ -98,13 +98,13 @@ impl Entry {
     }
 
     /// Entity types share one space of ids, so a clash would mix two entities in one stream.
-    pub fn check_type(&self, known: &str, place: &str) -> Result<(), Fault> {
+    pub fn check_type(&self, known: &str, place: &str) -> Result<(), LineError> {
         if self.entity_type == known {
             return Ok(());
         }
         let (id, given) = (self.entity_id.as_str(), &self.entity_type);
         let cause = format!("{id:?} has the entity type {given:?} here, but {known:?} {place}");
-        Err(Fault::new(self.line, cause))
+        Err(LineError::new(self.line, cause))
     }
 }
 
@@ -153,7 +153,7 @@ mod tests {
         format!(r#"{{"entityId":"a","entityType":"t","type":"t:x","payload":{payload}}}"#)
     }
 
-    fn read(bytes: impl Into<Vec<u8>>) -> Result<Vec<Entry>, String> {
+    fn read(bytes: impl Into<Vec<u8>>) -> Result<Vec<InputEvent>, String> {
         let input = Input::new("f".into(), bytes.into());
         input
             .and_then(|input| parse(&input))

@@ -2,7 +2,7 @@
 
 use serde_json::value::RawValue;
 
-use super::Fault;
+use super::LineError;
 
 /// Lambda's largest payload, and sixteen times the largest event.
 const MAX_VALUE_BYTES: usize = 6 * 1024 * 1024;
@@ -32,15 +32,15 @@ impl<'a> Values<'a> {
     }
 
     /// The next value, whatever its kind.
-    pub fn next_value(&mut self) -> Result<Option<Located>, Fault> {
+    pub fn next_value(&mut self) -> Result<Option<Located>, LineError> {
         self.peek().map(|_| self.value()).transpose()
     }
 
     /// Visits every value, taking an array at the top level as a list of values.
     pub fn each_item(
         mut self,
-        mut visit: impl FnMut(Located) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut visit: impl FnMut(Located) -> Result<(), LineError>,
+    ) -> Result<(), LineError> {
         while self.peek().is_some() {
             let opened = self.line;
             if !self.take('[') {
@@ -52,7 +52,7 @@ impl<'a> Values<'a> {
                 }
                 if !self.take(']') {
                     let cause = format!("expected `,` or `]` in the array from line {opened}");
-                    return Err(Fault::new(self.line, cause));
+                    return Err(LineError::new(self.line, cause));
                 }
             }
         }
@@ -78,7 +78,7 @@ impl<'a> Values<'a> {
         self.at += bytes;
     }
 
-    fn value(&mut self) -> Result<Located, Fault> {
+    fn value(&mut self) -> Result<Located, LineError> {
         self.peek();
         let (rest, line) = (&self.text[self.at..], self.line);
         // The reader sees no more than the limit, so a huge line is refused without reading it.
@@ -88,21 +88,26 @@ impl<'a> Values<'a> {
             Some(Ok(raw)) => raw.get(),
             Some(Err(error)) if !error.is_eof() => return Err(self.malformed(&error)),
             _ if window.len() < rest.len() => {
-                return Err(Fault::new(line, "the value is longer than 6 MiB"));
+                return Err(LineError::new(line, "the value is longer than 6 MiB"));
             }
-            _ => return Err(Fault::new(line, "the file ends in the middle of a value")),
+            _ => {
+                return Err(LineError::new(
+                    line,
+                    "the file ends in the middle of a value",
+                ));
+            }
         };
         let (json, depth) = compact(raw);
         if depth > MAX_DEPTH {
             let cause = format!("the value is nested {depth} deep, and the limit is {MAX_DEPTH}");
-            return Err(Fault::new(line, cause));
+            return Err(LineError::new(line, cause));
         }
         self.advance(raw.len());
         Ok(Located { line, json })
     }
 
     /// The reader counts lines and bytes from the start of the value.
-    fn malformed(&self, error: &serde_json::Error) -> Fault {
+    fn malformed(&self, error: &serde_json::Error) -> LineError {
         let lines = error.line().saturating_sub(1);
         let passed = self.text[self.at..].split_inclusive('\n').take(lines);
         let at = self.at + passed.map(str::len).sum::<usize>() + error.column().saturating_sub(1);
@@ -114,7 +119,7 @@ impl<'a> Values<'a> {
             _ => format!("line {}, column {column}", self.line + lines),
         };
         let cause = explain(bare(error), before, after);
-        Fault::new(self.line, format!("not valid JSON at {place}: {cause}"))
+        LineError::new(self.line, format!("not valid JSON at {place}: {cause}"))
     }
 }
 

@@ -16,12 +16,12 @@ const MAX_FILE_BYTES: u64 = 256 * 1024 * 1024;
 
 /// What is wrong, and on which line.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Fault {
+pub(crate) struct LineError {
     line: usize,
     cause: String,
 }
 
-impl Fault {
+impl LineError {
     pub fn new(line: usize, cause: impl Display) -> Self {
         let cause = cause.to_string();
         Self { line, cause }

@@ -17,7 +17,7 @@ pub struct Commit {
     pub(crate) snapshot: Option<(i64, Vec<u8>)>,
     pub(crate) once: Option<Once>,
     pub(crate) seals: bool,
-    /// For a commit without events, the head on which that was decided.
+    /// For a commit without events: a fence at the head that the decision to write none was based on.
     pub(crate) standstill: Option<Fence>,
 }
 

@@ -36,7 +36,8 @@ impl DynamoLog {
         let sent = self
             .deliver(transaction, &plan, &mut route, &mut in_doubt)
             .await;
-        // Without events nothing tells our own write from a rival's, but either makes a duplicate.
+        // A commit without events has no commit id to look for, so it stays in doubt unless its
+        // marker is found, whoever wrote that.
         let is_open = |error: &Error| {
             may_clear(error) || (plan.streams.is_empty() && error.kind() != ErrorKind::Duplicate)
         };

@@ -66,7 +66,7 @@ impl Extra {
     }
 }
 
-/// The actions, unless one could pass for part of a stream in a table that holds events.
+/// The actions, or an error if one writes a key that a reader could mistake for a stream's.
 pub(super) fn actions(extras: &[Extra], tables: &[&str]) -> Result<Vec<TransactWriteItem>, Error> {
     let actions = extra::all_for("DynamoDB", extras, |write| match write {
         Write::Dynamo(action) => Some(TransactWriteItem::clone(action)),

@@ -82,7 +82,7 @@ fn failures<'p, 'a>(plan: &'p Plan<'a>, codes: &[Code]) -> Failures<'p, 'a> {
     }
     let mut markers = Vec::new();
     for marker in &plan.markers {
-        // Any complaint about a marker may hide that it is there.
+        // A collision or throttling can mask a failed condition, so any code may mean a duplicate.
         if let Some(code) = codes.next().filter(|code| *code != Code::None) {
             markers.push((marker, code));
         }

@@ -8,17 +8,17 @@ use super::{
 };
 
 /// Why a record holds no event though it should.
-pub(super) enum Fault {
+pub(super) enum Unreadable {
     Broken(String),
     MissingNewImage,
 }
 
-pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Fault> {
+pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Unreadable> {
     match name {
         Some("INSERT") => {}
         Some("MODIFY" | "REMOVE") => return Ok(Content::Skipped(Skip::NotAnInsert)),
         _ => {
-            return Err(Fault::Broken(
+            return Err(Unreadable::Broken(
                 "the change's eventName is none of INSERT, MODIFY and REMOVE".into(),
             ));
         }
@@ -28,7 +28,7 @@ pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Fault>
         .as_ref()
         .filter(|keys| keys.pk.is_some() || keys.sk.is_some());
     let Some(keyed) = keys.or(change.new_image.as_ref()).or(change.keys.as_ref()) else {
-        return Err(Fault::Broken(
+        return Err(Unreadable::Broken(
             "the change has neither Keys nor a NewImage".into(),
         ));
     };
@@ -36,7 +36,10 @@ pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Fault>
     if !is_event_key(pk, sk) {
         return other_item(pk, sk).map(Content::Skipped);
     }
-    let image = change.new_image.as_ref().ok_or(Fault::MissingNewImage)?;
+    let image = change
+        .new_image
+        .as_ref()
+        .ok_or(Unreadable::MissingNewImage)?;
     if is_copy(|name| attribute(image, name)) {
         return Ok(Content::Skipped(Skip::Copy));
     }
@@ -54,12 +57,12 @@ pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Fault>
 }
 
 /// Lets through only an event that has a place in a stream.
-pub(super) fn checked(event: Result<Event, foldstream_log::Error>) -> Result<Content, Fault> {
-    let broken = |error: foldstream_log::Error| Fault::Broken(error.to_string());
+pub(super) fn checked(event: Result<Event, foldstream_log::Error>) -> Result<Content, Unreadable> {
+    let broken = |error: foldstream_log::Error| Unreadable::Broken(error.to_string());
     let event = event.map_err(broken)?;
     event.entity_id.validate().map_err(broken)?;
     if event.sequence.get() < 1 {
-        return Err(Fault::Broken(format!(
+        return Err(Unreadable::Broken(format!(
             "the event's sequence is {}, and sequences start at 1",
             event.sequence
         )));
@@ -67,7 +70,7 @@ pub(super) fn checked(event: Result<Event, foldstream_log::Error>) -> Result<Con
     Ok(Content::Event(event))
 }
 
-fn other_item(pk: Option<Attribute>, sk: Option<Attribute>) -> Result<Skip, Fault> {
+fn other_item(pk: Option<Attribute>, sk: Option<Attribute>) -> Result<Skip, Unreadable> {
     let (Some(Attribute::S(_)), Some(Attribute::N(sk))) = (pk, sk) else {
         return Ok(Skip::ForeignItem);
     };
@@ -78,7 +81,7 @@ fn other_item(pk: Option<Attribute>, sk: Option<Attribute>) -> Result<Skip, Faul
         && sk.bytes().all(|byte| byte.is_ascii_digit())
     {
         // It stands where an event would, so passing over it could hide a loss.
-        Err(Fault::Broken(
+        Err(Unreadable::Broken(
             "the item's sk is too large to be a sequence".into(),
         ))
     } else {

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::{
     Content, MAX_NESTING, Receipt, Record,
-    change::{self, Fault},
+    change::{self, Unreadable},
     shape::{Change, Fields, Kinesis, Notification, Position, QueueAttributes, object, text},
 };
 use crate::{Error, ErrorKind};
@@ -36,18 +36,18 @@ pub(super) fn judge<'a>(
         }
         Err(fault) => (
             salvage_receipt(raw, piped),
-            Err(Fault::Broken(format!("the record {fault}"))),
+            Err(Unreadable::Broken(format!("the record {fault}"))),
         ),
     };
     let content = match content {
         Ok(content) => content,
-        Err(Fault::Broken(reason)) => Content::Broken(reason),
+        Err(Unreadable::Broken(reason)) => Content::Broken(reason),
         // Anyone may have written a message, and it must not stop the queue.
-        Err(Fault::MissingNewImage) if !matches!(receipt, Receipt::Stream { .. }) => {
+        Err(Unreadable::MissingNewImage) if !matches!(receipt, Receipt::Stream { .. }) => {
             Content::Broken(MISSING_NEW_IMAGE.into())
         }
         // Every event of this stream is affected, and a dead letter would hold none of it.
-        Err(Fault::MissingNewImage) => {
+        Err(Unreadable::MissingNewImage) => {
             return Err(Error::new(ErrorKind::MissingNewImage, MISSING_NEW_IMAGE));
         }
     };
@@ -106,7 +106,7 @@ fn fifo_group<'a, C>(fields: &Fields<'a, C>) -> Option<Cow<'a, str>> {
 }
 
 /// Opens one wrapper after another, down to a table change or an envelope.
-fn unwrap(json: &str, fields: Fields<Change>, depth: usize) -> Result<Content, Fault> {
+fn unwrap(json: &str, fields: Fields<Change>, depth: usize) -> Result<Content, Unreadable> {
     if let Some(change) = fields.dynamodb {
         return change::read(text(fields.event_name).as_deref(), change);
     }
@@ -134,22 +134,22 @@ fn unwrap(json: &str, fields: Fields<Change>, depth: usize) -> Result<Content, F
     } else if fields.data.is_some() && fields.event_id.is_some() {
         ("the Kinesis data", decoded(fields.data))
     } else if depth == 1 {
-        return Err(Fault::Broken(
+        return Err(Unreadable::Broken(
             "the record is from none of DynamoDB, Kinesis, SQS, SNS and EventBridge".into(),
         ));
     } else {
-        return Err(Fault::Broken(
+        return Err(Unreadable::Broken(
             "the message is no event envelope: it has no detail".into(),
         ));
     };
     if depth == MAX_NESTING {
-        return Err(Fault::Broken(format!(
+        return Err(Unreadable::Broken(format!(
             "messages are nested more than {MAX_NESTING} deep"
         )));
     }
-    let message =
-        message.ok_or_else(|| Fault::Broken(format!("{name} is missing, empty or not text")))?;
-    let fields = object(&message).map_err(|fault| Fault::Broken(format!("{name} {fault}")))?;
+    let message = message
+        .ok_or_else(|| Unreadable::Broken(format!("{name} is missing, empty or not text")))?;
+    let fields = object(&message).map_err(|fault| Unreadable::Broken(format!("{name} {fault}")))?;
     unwrap(&message, fields, depth + 1)
 }
 

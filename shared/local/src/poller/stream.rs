@@ -19,7 +19,7 @@ const DEFAULT_BATCH_SIZE: usize = 100;
 const MAX_FRUITLESS_INVOCATIONS: usize = 25;
 
 #[derive(Default)]
-struct Batch {
+struct PendingRecords {
     records: Vec<Value>,
     retries: usize,
 }
@@ -54,7 +54,7 @@ pub struct StreamPoller {
     reads_response: bool,
     unread: VecDeque<Value>,
     /// Failed batches, in stream order, which block everything after them.
-    retrying: VecDeque<Batch>,
+    retrying: VecDeque<PendingRecords>,
     dropped: Vec<Value>,
 }
 
@@ -224,7 +224,7 @@ impl StreamPoller {
         Ok(invocations)
     }
 
-    fn requeue(&mut self, mut batch: Batch, done: usize, function_error: bool) {
+    fn requeue(&mut self, mut batch: PendingRecords, done: usize, function_error: bool) {
         batch.records.drain(..done);
         if batch.records.is_empty() {
             return;
@@ -233,7 +233,8 @@ impl StreamPoller {
         if self.bisect && function_error && batch.records.len() > 1 {
             let records = batch.records.split_off(batch.records.len() / 2);
             let retries = batch.retries;
-            self.retrying.push_front(Batch { records, retries });
+            self.retrying
+                .push_front(PendingRecords { records, retries });
         } else if !(self.bisect && done > 0) {
             if batch.retries == self.max_retries {
                 return self.dropped.extend(batch.records);
@@ -243,7 +244,7 @@ impl StreamPoller {
         self.retrying.push_front(batch);
     }
 
-    fn next_batch(&mut self) -> Result<Option<Batch>, Error> {
+    fn next_batch(&mut self) -> Result<Option<PendingRecords>, Error> {
         let now = Duration::from_millis(lock(&self.gateway.broker).now());
         let oldest = self
             .max_age
@@ -266,7 +267,7 @@ impl StreamPoller {
         }
     }
 
-    fn fresh_batch(&mut self) -> Result<Batch, Error> {
+    fn fresh_batch(&mut self) -> Result<PendingRecords, Error> {
         self.read_ahead(self.batch_size)?;
         let mut bytes = 0;
         let fitting = self
@@ -279,7 +280,7 @@ impl StreamPoller {
                 first || bytes < MAX_PAYLOAD_BYTES
             });
         let records = self.unread.drain(..fitting.count()).collect();
-        Ok(Batch {
+        Ok(PendingRecords {
             records,
             retries: 0,
         })

@@ -7,13 +7,13 @@ use crate::{Message, Outcome, Profile};
 /// The SDK has its own retries beneath these, and the caller's redelivery lies above.
 const MAX_ATTEMPTS: u32 = 3;
 
-struct Entry {
+struct MessageState {
     bytes: usize,
     /// The next message of its FIFO group, which waits for this one.
     successor: Option<usize>,
     /// Why it cannot be sent at all, which is reported when its turn comes.
     fault: Option<String>,
-    /// It was in a call that was refused whole.
+    /// A call with it was refused whole, so it is sent alone to find out whether it was the cause.
     alone: bool,
     failures: u32,
     outcome: Option<Outcome>,
@@ -28,7 +28,7 @@ pub(super) struct Again {
 
 pub(super) struct Schedule<'a> {
     profile: &'a Profile,
-    entries: Vec<Entry>,
+    entries: Vec<MessageState>,
     /// Holds at most one entry of a FIFO group, and none while another is in flight.
     ready: VecDeque<usize>,
 }
@@ -43,7 +43,7 @@ impl<'a> Schedule<'a> {
         let fifo = profile.is_fifo();
         let mut last_of_group = BTreeMap::new();
         for (index, message) in messages.iter().enumerate() {
-            schedule.entries.push(Entry {
+            schedule.entries.push(MessageState {
                 bytes: profile.size_of(message),
                 successor: None,
                 fault: profile.fault_of(message),

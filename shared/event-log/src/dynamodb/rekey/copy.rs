@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use aws_sdk_dynamodb::types::TransactWriteItem;
 
-use super::rows::{Batch, Condition, is_same};
-use super::{Conflict, Outcome, Rekey};
+use super::rows::{Condition, PendingRows, is_same};
+use super::{Conflict, Rekey, Rekeyed};
 use crate::commit::action::HEAD_SK;
 use crate::commit::once::{LAST_IDLE_SK, marker_partition};
 use crate::dynamodb::probe::Health;
@@ -39,7 +39,7 @@ pub(super) struct Progress {
     /// The note of the last command without events, as last read.
     pub(super) last_idle: Option<Item>,
     /// What has been read and not written. The last batch goes with the flip.
-    pub(super) batch: Batch,
+    pub(super) batch: PendingRows,
     pub(super) rows: u64,
 }
 
@@ -50,7 +50,7 @@ struct Target {
 }
 
 impl Rekey {
-    pub(super) async fn copy_and_flip(&self, id: &EntityId) -> Result<Outcome, Error> {
+    pub(super) async fn copy_and_flip(&self, id: &EntityId) -> Result<Rekeyed, Error> {
         let (mut progress, mut target) = (Progress::default(), None);
         let mut backoff = ROUNDS.start();
         loop {
@@ -60,7 +60,7 @@ impl Rekey {
             }
             if target.is_none() {
                 if self.has_drifted(id, &front).await? {
-                    return Ok(Outcome::Conflict(Conflict::HeadDrift));
+                    return Ok(Rekeyed::Conflict(Conflict::HeadDrift));
                 }
                 match self.inspect(id, &front).await? {
                     Ok(found) if self.is_dry || found.is_claimed || self.claim(id).await? => {
@@ -71,7 +71,7 @@ impl Rekey {
                         // Another run may have flipped it since the source was read.
                         front = self.source.front(id, true).await?;
                         let settled = self.settled(id, &front).await?;
-                        return Ok(settled.unwrap_or(Outcome::Conflict(conflict)));
+                        return Ok(settled.unwrap_or(Rekeyed::Conflict(conflict)));
                     }
                 }
             }
@@ -84,22 +84,22 @@ impl Rekey {
                     // The rest of a page went with the batch, and the claim may be gone.
                     (progress, target) = (Progress::default(), None);
                 } else if self.is_dry || self.flip(id, front, &mut progress).await? {
-                    return Ok(Outcome::Done { rows });
+                    return Ok(Rekeyed::Done { rows });
                 }
             }
             if !backoff.wait().await {
-                return Ok(Outcome::Conflict(Conflict::Contended));
+                return Ok(Rekeyed::Conflict(Conflict::Contended));
             }
         }
     }
 
     /// The outcome for a stream that is not in the source.
-    async fn settled(&self, id: &EntityId, front: &Front) -> Result<Option<Outcome>, Error> {
+    async fn settled(&self, id: &EntityId, front: &Front) -> Result<Option<Rekeyed>, Error> {
         let head = front.head.as_ref().map(|head| Head::of(id, head));
         Ok(match head.transpose()? {
-            None | Some(Head::Arriving) => Some(Outcome::Absent),
-            Some(Head::Moved) if self.leads_to_target(id).await? => Some(Outcome::AlreadyDone),
-            Some(Head::Moved) => Some(Outcome::Conflict(Conflict::MovedElsewhere)),
+            None | Some(Head::Arriving) => Some(Rekeyed::Absent),
+            Some(Head::Moved) if self.leads_to_target(id).await? => Some(Rekeyed::AlreadyDone),
+            Some(Head::Moved) => Some(Rekeyed::Conflict(Conflict::MovedElsewhere)),
             Some(Head::Open(_) | Head::Sealed(_)) => None,
         })
     }
@@ -313,7 +313,7 @@ impl Rekey {
         Ok(self.target.race("copy a stream", actions).await?.is_none())
     }
 
-    pub(super) fn puts(&self, batch: &Batch) -> Result<Vec<TransactWriteItem>, Error> {
+    pub(super) fn puts(&self, batch: &PendingRows) -> Result<Vec<TransactWriteItem>, Error> {
         let rows = batch.rows.values();
         rows.map(|row| self.target.put_action(row.clone(), None))
             .collect()

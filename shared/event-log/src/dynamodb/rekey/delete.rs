@@ -1,7 +1,7 @@
 //! Deleting the rows that a moved stream has left behind.
 
 use super::rows::{ROWS_PER_BATCH, is_same};
-use super::{Conflict, Outcome, Rekey};
+use super::{Conflict, Rekey, Rekeyed};
 use crate::dynamodb::DynamoLog;
 use crate::dynamodb::read::sort_key;
 use crate::dynamodb::wire::{Item, reader, ttl_of};
@@ -21,7 +21,7 @@ fn covered(snapshot: &Item) -> i64 {
 
 impl Rekey {
     /// Compares everything before it deletes anything, so that a conflict leaves the stream whole.
-    pub(super) async fn delete(&self, id: &EntityId) -> Result<Outcome, Error> {
+    pub(super) async fn delete(&self, id: &EntityId) -> Result<Rekeyed, Error> {
         // A later rekey may have moved it on.
         let find =
             async |place: DynamoLog| place.stored_head(id).await.map(|_| place.space.clone());
@@ -31,13 +31,14 @@ impl Rekey {
             result = self.pass(id, &home, Pass::Delete).await?;
         }
         Ok(match result {
-            Ok(0) => Outcome::AlreadyDone,
-            Ok(rows) => Outcome::Done { rows },
-            Err(conflict) => Outcome::Conflict(conflict),
+            Ok(0) => Rekeyed::AlreadyDone,
+            Ok(rows) => Rekeyed::Done { rows },
+            Err(conflict) => Rekeyed::Conflict(conflict),
         })
     }
 
-    /// Events go oldest first. Readers count on it: while any is left, so is the marked one.
+    /// Events go oldest first. The last one is marked as moved, so a reader that finds any event
+    /// here also finds the mark.
     async fn pass(
         &self,
         id: &EntityId,

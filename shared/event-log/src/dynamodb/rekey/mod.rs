@@ -6,12 +6,12 @@
 //! call can be interrupted and repeated.
 //!
 //! ```no_run
-//! use foldstream_log::rekey::{Outcome, Rekey};
+//! use foldstream_log::rekey::{Rekeyed, Rekey};
 //! use foldstream_log::{DynamoLog, KeySpace};
 //!
 //! # async fn run(log: DynamoLog) -> Result<(), foldstream_log::Error> {
 //! let rekey = Rekey::new(&log, KeySpace::new("events-2"))?;
-//! if let Outcome::Conflict(why) = rekey.move_stream(&"order-1".into()).await? {
+//! if let Rekeyed::Conflict(why) = rekey.move_stream(&"order-1".into()).await? {
 //!     println!("not moved: {why}");
 //! }
 //! # Ok(())
@@ -32,10 +32,13 @@ use super::space::{Head, Known};
 use super::{DynamoLog, KeySpace};
 use crate::{EntityId, Error, EventLog, ManifestChange};
 
+#[doc(hidden)]
+pub use self::Rekeyed as Outcome;
+
 /// What became of one stream; in a dry run, what would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Outcome {
+pub enum Rekeyed {
     /// It was moved, or its old rows were deleted.
     #[non_exhaustive]
     Done {
@@ -186,12 +189,12 @@ impl Rekey {
     ///
     /// As [`prepare`](Self::prepare), and `Backend` or `Transient` if a request fails. The stream
     /// is then whole in one of the two spaces, and the call can be repeated.
-    pub async fn move_stream(&self, entity_id: &EntityId) -> Result<Outcome, Error> {
+    pub async fn move_stream(&self, entity_id: &EntityId) -> Result<Rekeyed, Error> {
         entity_id.validate()?;
         self.source.space.check_key(entity_id)?;
         self.prepare().await?;
         if self.target.space.check_key(entity_id).is_err() {
-            return Ok(Outcome::Conflict(Conflict::KeyTooLong));
+            return Ok(Rekeyed::Conflict(Conflict::KeyTooLong));
         }
         self.copy_and_flip(entity_id).await
     }
@@ -202,16 +205,16 @@ impl Rekey {
     /// # Errors
     ///
     /// `Backend` or `Transient` if a request fails. The call can be repeated.
-    pub async fn delete_source(&self, entity_id: &EntityId) -> Result<Outcome, Error> {
+    pub async fn delete_source(&self, entity_id: &EntityId) -> Result<Rekeyed, Error> {
         entity_id.validate()?;
         self.source.space.check_key(entity_id)?;
         let Some(head) = self.source.front(entity_id, true).await?.head else {
-            return Ok(Outcome::Absent);
+            return Ok(Rekeyed::Absent);
         };
         Ok(match Head::of(entity_id, &head)? {
             Head::Moved if self.leads_to_target(entity_id).await? => self.delete(entity_id).await?,
-            Head::Moved => Outcome::Conflict(Conflict::MovedElsewhere),
-            _ => Outcome::Conflict(Conflict::NotMoved),
+            Head::Moved => Rekeyed::Conflict(Conflict::MovedElsewhere),
+            _ => Rekeyed::Conflict(Conflict::NotMoved),
         })
     }
 

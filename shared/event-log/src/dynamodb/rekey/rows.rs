@@ -12,7 +12,7 @@ use crate::failure::dynamodb::Code;
 use crate::stream::item::COPIED_FROM;
 use crate::{EntityId, Error};
 
-/// The rows of one transaction. The rest of its 100 actions are a flip's.
+/// The rows of one transaction. The rest of its 100 actions are left for the flip that may go with it.
 pub(super) const ROWS_PER_BATCH: usize = 80;
 
 /// Their bytes. The rest of 4 MB is for one more row, and for the large items that a flip touches.
@@ -194,12 +194,12 @@ impl DynamoLog {
 
 /// Rows that wait to be written in one transaction, by sort key: a marker's is negative.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct PendingRows {
     pub(super) rows: HashMap<i64, Item>,
     bytes: usize,
 }
 
-impl Batch {
+impl PendingRows {
     pub(super) fn add(&mut self, row: Item) -> Result<(), Error> {
         let sk = sort_key(&row)?;
         self.bytes += wire::size(&row);
