@@ -307,11 +307,7 @@ impl EventLog for MemoryLog {
                 .manifest
                 .check_compactable(entity_id, &stored.entity_type)?;
         }
-        snapshot::check_covered(
-            entity_id,
-            stored.map(|stored| stored.event_sequence),
-            through,
-        )?;
+        snapshot::check_covered(entity_id, stored, through)?;
         let Some(stream) = state.streams.get_mut(entity_id) else {
             return Ok(0);
         };

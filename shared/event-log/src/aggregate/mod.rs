@@ -101,6 +101,16 @@ pub struct Loaded<A> {
 }
 
 impl<A: Aggregate> Loaded<A> {
+    fn empty(entity_id: EntityId) -> Self {
+        Self {
+            entity_id,
+            state: A::default(),
+            head: Sequence::ZERO,
+            snapshot_left_out: None,
+            snapshots: 0,
+        }
+    }
+
     /// Makes a transaction that relied on this state fail if the entity has changed since.
     pub fn fence(&self) -> Fence {
         Fence::new(&self.entity_id, A::Event::ENTITY_TYPE, self.head)

@@ -72,14 +72,7 @@ impl<A: Aggregate> Repository<A> {
     /// decision must not rest on part of the history. `Snapshot` if that does not decode.
     /// `SequenceGap` for a hole. `InvalidArgument` if the stream is of another entity type.
     pub async fn load(&self, entity_id: impl Into<EntityId>) -> Result<Loaded<A>, Error> {
-        let entity_id = entity_id.into();
-        let mut loaded = Loaded {
-            entity_id,
-            state: A::default(),
-            head: Sequence::ZERO,
-            snapshot_left_out: None,
-            snapshots: 0,
-        };
+        let mut loaded = Loaded::empty(entity_id.into());
         if let Some(snapshot) = self.log.read_snapshot(&loaded.entity_id).await? {
             check_entity_type::<A>(&loaded.entity_id, &snapshot.entity_type)?;
             loaded.state = decode_state(&loaded.entity_id, &snapshot.state()?)?;
@@ -95,17 +88,11 @@ impl<A: Aggregate> Repository<A> {
     ///
     /// As [`load`](Self::load); `SequenceGap` if the stream has been compacted.
     pub async fn replay(&self, entity_id: impl Into<EntityId>) -> Result<Loaded<A>, Error> {
-        let entity_id = entity_id.into();
-        let snapshot = self.log.read_snapshot(&entity_id).await?;
-        let (snapshots, covered) =
-            snapshot.map_or((0, Sequence::ZERO), |s| (s.counter, s.event_sequence));
-        let start = Loaded {
-            entity_id,
-            state: A::default(),
-            head: Sequence::ZERO,
-            snapshot_left_out: None,
-            snapshots,
-        };
+        let mut start = Loaded::empty(entity_id.into());
+        let mut covered = Sequence::ZERO;
+        if let Some(snapshot) = self.log.read_snapshot(&start.entity_id).await? {
+            (covered, start.snapshots) = (snapshot.event_sequence, snapshot.counter);
+        }
         let loaded = self.catch_up(start).await?;
         if loaded.head < covered {
             return Err(Error::gap(&loaded.entity_id, loaded.head, covered.next()));

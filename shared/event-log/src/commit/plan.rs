@@ -50,42 +50,7 @@ impl<'a> Plan<'a> {
         for fence in &transaction.fences {
             fence.entity_id.validate()?;
         }
-        let mut listed = BTreeSet::new();
-        for Commit {
-            entity_id,
-            events,
-            snapshot,
-            ..
-        } in &transaction.commits
-        {
-            if !listed.insert(entity_id) {
-                return Err(invalid(entity_id, "the transaction lists the stream twice"));
-            }
-            if events.is_empty() && snapshot.is_some() {
-                return Err(invalid(
-                    entity_id,
-                    "a snapshot in a transaction needs events with it",
-                ));
-            }
-        }
-        let mut fenced = BTreeSet::new();
-        for Fence {
-            entity_id, head, ..
-        } in &transaction.fences
-        {
-            if !fenced.insert(entity_id) {
-                return Err(invalid(
-                    entity_id,
-                    "the transaction fences the stream twice",
-                ));
-            }
-            if !(0..i64::MAX).contains(&head.get()) {
-                return Err(invalid(
-                    entity_id,
-                    format!("a fence cannot stand at {head}"),
-                ));
-            }
-        }
+        check_members(transaction)?;
         streams.sort_by_key(|stream| stream.id);
         let is_written = |id| {
             streams
@@ -179,6 +144,31 @@ impl<'a> Plan<'a> {
             positions: positions.collect(),
         }
     }
+}
+
+/// Checks the commits and fences against each other, and those that write no event.
+fn check_members(transaction: &Transaction) -> Result<(), Error> {
+    let (mut listed, mut fenced) = (BTreeSet::new(), BTreeSet::new());
+    for commit in &transaction.commits {
+        let id = &commit.entity_id;
+        if !listed.insert(id) {
+            return Err(invalid(id, "the transaction lists the stream twice"));
+        }
+        if commit.events.is_empty() && commit.snapshot.is_some() {
+            let why = "a snapshot in a transaction needs events with it";
+            return Err(invalid(id, why));
+        }
+    }
+    for fence in &transaction.fences {
+        let (id, head) = (&fence.entity_id, fence.head);
+        if !fenced.insert(id) {
+            return Err(invalid(id, "the transaction fences the stream twice"));
+        }
+        if !(0..i64::MAX).contains(&head.get()) {
+            return Err(invalid(id, format!("a fence cannot stand at {head}")));
+        }
+    }
+    Ok(())
 }
 
 /// The marker that a commit leaves, if any.

@@ -1,10 +1,10 @@
 //! What requests cost.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use aws_sdk_dynamodb::types::{ConsumedCapacity, ReturnConsumedCapacity};
 
-use super::DynamoLog;
+use super::{DynamoLog, lock};
 
 /// The capacity that DynamoDB reported for some requests. It reports none for one that fails,
 /// though it bills a cancelled transaction.
@@ -26,11 +26,7 @@ pub struct CapacityMeter(Arc<Mutex<Capacity>>);
 impl CapacityMeter {
     /// What has been consumed since the last call.
     pub fn take(&self) -> Capacity {
-        std::mem::take(&mut self.sum())
-    }
-
-    fn sum(&self) -> MutexGuard<'_, Capacity> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        std::mem::take(&mut lock(&self.0))
     }
 }
 
@@ -64,14 +60,14 @@ impl DynamoLog {
     }
 
     pub(super) fn count_read(&self, report: Option<&ConsumedCapacity>) {
-        if let Some(mut sum) = self.meter.as_ref().map(CapacityMeter::sum) {
+        if let Some(mut sum) = self.meter.as_ref().map(|meter| lock(&meter.0)) {
             sum.requests += 1;
             sum.read_units += units(report);
         }
     }
 
     pub(super) fn count_write(&self, reports: &[ConsumedCapacity]) {
-        if let Some(mut sum) = self.meter.as_ref().map(CapacityMeter::sum) {
+        if let Some(mut sum) = self.meter.as_ref().map(|meter| lock(&meter.0)) {
             sum.requests += 1;
             sum.write_units += units(reports);
         }

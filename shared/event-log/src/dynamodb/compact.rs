@@ -24,11 +24,7 @@ impl DynamoLog {
         let snapshot = self.snapshot(id, true).await?;
         let snapshot = snapshot.as_ref();
         let mut checks = self.compaction_checks(home, snapshot).await?;
-        check_covered(
-            id,
-            snapshot.map(|snapshot| snapshot.event_sequence),
-            through,
-        )?;
+        check_covered(id, snapshot, through)?;
 
         let range = Range::events(id)
             .between(1, through.get())

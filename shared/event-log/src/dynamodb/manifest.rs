@@ -1,12 +1,12 @@
 //! The manifest item: reading it, changing it, and declaring a table writable.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use aws_sdk_dynamodb::operation::put_item::PutItemError;
 
 use super::wire::{self, Item, reader};
-use super::{CONTENTION, DynamoLog};
+use super::{CONTENTION, DynamoLog, lock};
 use crate::commit::action::{HEAD_SK, MANIFEST_PK};
 use crate::manifest::not_migrated;
 use crate::{EntityId, Error, ErrorKind, Manifest};
@@ -58,8 +58,7 @@ pub(super) struct Validated(Arc<Mutex<HashMap<String, Slot>>>);
 
 impl Validated {
     pub(super) fn of(&self, table: &str) -> Slot {
-        let mut slots = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        Arc::clone(slots.entry(table.to_owned()).or_default())
+        Arc::clone(lock(&self.0).entry(table.to_owned()).or_default())
     }
 }
 

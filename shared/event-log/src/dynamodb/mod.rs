@@ -20,7 +20,7 @@ mod verdict;
 mod wire;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -41,6 +41,10 @@ use crate::{
 /// Every writer checks the same control items, so collisions there are routine and brief.
 const CONTENTION: Retry =
     Retry::attempts(9).with_pauses(Duration::from_millis(10), Duration::from_millis(200));
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An [`EventLog`] in a DynamoDB table with the key `pk` (string), `sk` (number).
 ///

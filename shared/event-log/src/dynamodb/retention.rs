@@ -1,11 +1,12 @@
 //! When the items of short-lived entity types expire.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::lock;
 use super::wire::{Item, ttl_of};
 use crate::Sequence;
 use crate::commit::plan::Expiry;
@@ -46,8 +47,7 @@ impl Retention {
         let items = self.ttl(stream.entity_type, now);
         let head = items.map(|ttl| match stream.first.previous() {
             Sequence::ZERO => ttl,
-            _ => self
-                .highest()
+            _ => lock(&self.highest)
                 .get(stream.id.as_str())
                 .map_or(ttl, |seen| ttl.max(*seen)),
         });
@@ -61,15 +61,11 @@ impl Retention {
         let Some(ttl) = items.into_iter().filter_map(ttl_of).max() else {
             return;
         };
-        let mut highest = self.highest();
+        let mut highest = lock(&self.highest);
         if highest.len() >= MAX_REMEMBERED_STREAMS && !highest.contains_key(id) {
             highest.clear();
         }
         let seen = highest.entry(id.to_owned()).or_default();
         *seen = ttl.max(*seen);
-    }
-
-    fn highest(&self) -> MutexGuard<'_, HashMap<String, i64>> {
-        self.highest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

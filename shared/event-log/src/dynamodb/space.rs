@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::wire::{self, Item, reader};
-use super::{CONTENTION, DynamoLog};
+use super::{CONTENTION, DynamoLog, lock};
 use crate::commit::once::side_partition;
 use crate::stream::item::PREFIXED;
 use crate::{Details, EntityId, Error, ErrorKind, MAX_ENTITY_ID_BYTES, Sequence};
@@ -187,12 +187,8 @@ struct Facts {
 }
 
 impl Known {
-    fn streams(&self) -> MutexGuard<'_, HashMap<EntityId, Facts>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn learn(&self, id: &EntityId, edit: impl FnOnce(&mut Facts)) {
-        let mut streams = self.streams();
+        let mut streams = lock(&self.0);
         if streams.len() >= MAX_REMEMBERED_STREAMS && !streams.contains_key(id) {
             streams.clear();
         }
@@ -204,7 +200,7 @@ impl Known {
     }
 
     pub(super) fn sealed_at(&self, id: &EntityId) -> Option<Sequence> {
-        self.streams().get(id)?.sealed_at
+        lock(&self.0).get(id)?.sealed_at
     }
 }
 
@@ -219,7 +215,7 @@ impl DynamoLog {
 
     /// This log, where the stream was last seen.
     pub(super) fn place_of(&self, id: &EntityId) -> Self {
-        let hint = self.known.streams().get(id).and_then(|it| it.space.clone());
+        let hint = lock(&self.known.0).get(id).and_then(|it| it.space.clone());
         hint.map_or_else(|| self.clone(), |space| self.at(space))
     }
 

@@ -139,36 +139,37 @@ impl PostgresLog {
         session.query(&sql, params).await.map(drop)
     }
 
-    /// Looks first, because even `IF NOT EXISTS` needs the right to create tables.
     async fn create_tables(&self) -> Result<(), Error> {
-        let Tables {
-            events,
-            snapshots,
-            heads,
-            features,
-            ..
-        } = &*self.tables;
+        let tables = &*self.tables;
+        let names = [
+            &tables.events,
+            &tables.snapshots,
+            &tables.heads,
+            &tables.features,
+        ];
+        self.create_if_missing(&names, &tables.definitions()).await
+    }
+
+    /// Runs `definitions` unless all these tables exist. It looks first, because even
+    /// `IF NOT EXISTS` needs the right to create tables.
+    pub(super) async fn create_if_missing(
+        &self,
+        names: &[&String],
+        definitions: &str,
+    ) -> Result<(), Error> {
         let missing = "SELECT FROM unnest($1) AS name WHERE to_regclass(name) IS NULL";
-        let needed = vec![events, snapshots, heads, features];
-        if self
-            .query(missing, &[(&needed, Type::TEXT_ARRAY)])
-            .await?
-            .is_empty()
-        {
+        let params: Params<'_> = &[(&names, Type::TEXT_ARRAY)];
+        if self.query(missing, params).await?.is_empty() {
             return Ok(());
         }
         let session = self.begin().await?;
         let created = async {
             session.lock(Lock::Schema).await?;
-            // `CREATE INDEX` locks the events table, so leave it be if another has just done all this.
-            if session
-                .query(missing, &[(&needed, Type::TEXT_ARRAY)])
-                .await?
-                .is_empty()
-            {
+            // `CREATE INDEX` locks its table, so skip it if another process has just done all this.
+            if session.query(missing, params).await?.is_empty() {
                 return Ok(());
             }
-            session.run(&self.tables.definitions()).await
+            session.run(definitions).await
         };
         let created = created.await;
         session.end(created).await

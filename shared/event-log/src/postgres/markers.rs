@@ -4,7 +4,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use super::PostgresLog;
-use super::session::{Lock, Params, Session, column, or_empty};
+use super::session::{Params, Session, column, or_empty};
 use crate::commit::once::{self, Marker};
 use crate::{EntityId, Error, Sequence};
 
@@ -16,24 +16,9 @@ fn head_in(rows: &[Row]) -> Result<Option<Sequence>, Error> {
 impl PostgresLog {
     pub(super) async fn ensure_markers(&self) -> Result<(), Error> {
         let create = async || {
-            // Looks first, because even `IF NOT EXISTS` needs the right to create tables.
-            let missing = format!(
-                "SELECT WHERE to_regclass('{}') IS NULL",
-                self.tables.markers
-            );
-            if self.query(&missing, &[]).await?.is_empty() {
-                return Ok(());
-            }
-            let session = self.begin().await?;
-            let created = async {
-                session.lock(Lock::Schema).await?;
-                if session.query(&missing, &[]).await?.is_empty() {
-                    return Ok(());
-                }
-                session.run(&self.tables.marker_definitions()).await
-            };
-            let created = created.await;
-            session.end(created).await
+            let definitions = self.tables.marker_definitions();
+            self.create_if_missing(&[&self.tables.markers], &definitions)
+                .await
         };
         self.has_markers.get_or_try_init(create).await.copied()
     }

@@ -10,22 +10,13 @@ use crate::commit::writes::SnapshotWrite;
 use crate::stream::snapshot::check_covered;
 use crate::{EntityId, Error, Sequence, Snapshot};
 
-/// A snapshot's row without its payload.
-struct Header {
-    entity_type: String,
-    counter: i64,
-    event_sequence: Sequence,
-}
-
 const HEADER_COLUMNS: &str = "entity_type, sequence, event_sequence";
 
-fn header(row: &Row) -> Result<Header, Error> {
-    let event_sequence = Sequence::new(column(row, 2)?);
-    Ok(Header {
-        entity_type: column(row, 0)?,
-        counter: column(row, 1)?,
-        event_sequence,
-    })
+/// The snapshot in a row of [`HEADER_COLUMNS`] and a payload.
+fn decode(id: &EntityId, row: &Row) -> Result<Snapshot, Error> {
+    let (entity_type, payload): (&str, &[u8]) = (column(row, 0)?, column(row, 3)?);
+    let (counter, covered) = (column(row, 1)?, Sequence::new(column(row, 2)?));
+    Ok(Snapshot::new(id, entity_type, counter, covered, payload))
 }
 
 impl PostgresLog {
@@ -33,34 +24,19 @@ impl PostgresLog {
         let table = &self.tables.snapshots;
         let sql = format!("SELECT {HEADER_COLUMNS}, payload FROM {table} WHERE entity_id = $1");
         let rows = or_empty(self.query(&sql, &[(&id.as_str(), Type::TEXT)]).await)?;
-        let Some(row) = rows.first() else {
-            return Ok(None);
-        };
-        let Header {
-            entity_type,
-            counter,
-            event_sequence,
-        } = header(row)?;
-        Ok(Some(Snapshot::new(
-            id,
-            entity_type,
-            counter,
-            event_sequence,
-            column::<&[u8]>(row, 3)?,
-        )))
+        rows.first().map(|row| decode(id, row)).transpose()
     }
 
-    async fn header(&self, session: &Session<'_>, id: &EntityId) -> Result<Option<Header>, Error> {
-        let sql = format!(
-            "SELECT {HEADER_COLUMNS} FROM {} WHERE entity_id = $1",
-            self.tables.snapshots
-        );
-        session
-            .query(&sql, &[(&id.as_str(), Type::TEXT)])
-            .await?
-            .first()
-            .map(header)
-            .transpose()
+    /// The stored snapshot with an empty payload, which is not fetched.
+    async fn header(
+        &self,
+        session: &Session<'_>,
+        id: &EntityId,
+    ) -> Result<Option<Snapshot>, Error> {
+        let table = &self.tables.snapshots;
+        let sql = format!("SELECT {HEADER_COLUMNS}, ''::bytea FROM {table} WHERE entity_id = $1");
+        let rows = session.query(&sql, &[(&id.as_str(), Type::TEXT)]).await?;
+        rows.first().map(|row| decode(id, row)).transpose()
     }
 
     /// Stores a commit's snapshot, which must be the next in the stream's chain of counters.
@@ -139,11 +115,7 @@ impl PostgresLog {
         let deleted = async {
             let manifest = self.writable_manifest(&session).await?;
             let stored = self.header(&session, id).await?;
-            check_covered(
-                id,
-                stored.as_ref().map(|stored| stored.event_sequence),
-                through,
-            )?;
+            check_covered(id, stored.as_ref(), through)?;
             if let Some(stored) = stored {
                 manifest.check_compactable(id, &stored.entity_type)?;
             }

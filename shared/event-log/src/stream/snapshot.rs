@@ -85,12 +85,13 @@ struct Fields {
     payload: Option<Bytes>,
 }
 
-/// Refuses to compact events that the snapshot, which includes those to `covered`, cannot replace.
+/// Refuses to compact events that the snapshot cannot replace.
 pub(crate) fn check_covered(
     id: &EntityId,
-    covered: Option<Sequence>,
+    snapshot: Option<&Snapshot>,
     through: Sequence,
 ) -> Result<(), Error> {
+    let covered = snapshot.map(|snapshot| snapshot.event_sequence);
     let message = match covered {
         Some(covered) if covered >= through => return Ok(()),
         Some(covered) => {

@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use aws_sdk_sqs::Client;
 use aws_sdk_sqs::error::BuildError;
-use aws_sdk_sqs::types::{MessageAttributeValue, SendMessageBatchRequestEntry};
+use aws_sdk_sqs::types::{MessageAttributeValue, SendMessageBatchRequestEntry as SqsEntry};
 
 use super::{by_index, failed_call, verdict};
 use crate::profile::ATTRIBUTE_TYPE;
@@ -28,17 +28,13 @@ impl SqsSink {
         self
     }
 
-    fn entry(
-        &self,
-        id: usize,
-        message: &Message,
-    ) -> Result<SendMessageBatchRequestEntry, BuildError> {
+    fn entry(&self, id: usize, message: &Message) -> Result<SqsEntry, BuildError> {
         let (group, deduplication_id) = message.fifo_ids(&self.profile);
         let attributes = message.attributes().map(|(name, value)| {
             let typed = MessageAttributeValue::builder().data_type(ATTRIBUTE_TYPE);
             Ok((name.to_owned(), typed.string_value(value).build()?))
         });
-        SendMessageBatchRequestEntry::builder()
+        SqsEntry::builder()
             .id(id.to_string())
             .message_body(message.body())
             .set_message_attributes(Some(attributes.collect::<Result<_, BuildError>>()?))

@@ -56,11 +56,8 @@ impl DynamoViews {
             .get_item()
             .table_name(table)
             .set_key(Some(sdk_key(key)));
-        let reply = request
-            .consistent_read(true)
-            .send()
-            .await
-            .map_err(|error| failed("reading", table, error))?;
+        let request = request.consistent_read(true);
+        let reply = request.send().await.map_err(reading(table))?;
         Ok(reply.item.map(from_sdk))
     }
 
@@ -87,10 +84,7 @@ impl DynamoViews {
         let mut backoff = UNPROCESSED.start();
         loop {
             let request = self.client.batch_get_item().set_request_items(Some(unread));
-            let reply = request
-                .send()
-                .await
-                .map_err(|error| failed("reading", &tables, error))?;
+            let reply = request.send().await.map_err(reading(&tables))?;
             let before = found.len();
             for (table, items) in reply.responses.unwrap_or_default() {
                 let shape = by_table.get(table.as_str()).and_then(|keys| keys.first());
@@ -187,10 +181,8 @@ impl ViewStore for DynamoViews {
                     .build(),
             );
         }
-        let reply = request
-            .send()
-            .await
-            .map_err(|error| failed("reading", &self.tables(keys.iter()), error))?;
+        let tables = self.tables(keys.iter());
+        let reply = request.send().await.map_err(reading(&tables))?;
         let items = reply.responses.unwrap_or_default().into_iter();
         Ok(items
             .map(|response| response.item.filter(|item| !item.is_empty()).map(from_sdk))
@@ -301,10 +293,7 @@ impl ViewStore for DynamoViews {
             .scan_index_forward(!query.descending)
             .limit(i32::try_from(query.limit).unwrap_or(i32::MAX))
             .set_exclusive_start_key(query.cursor.map(to_sdk));
-        let reply = request
-            .send()
-            .await
-            .map_err(|error| failed("reading", table, error))?;
+        let reply = request.send().await.map_err(reading(table))?;
         Ok(page(reply.items, reply.last_evaluated_key))
     }
 
@@ -314,10 +303,7 @@ impl ViewStore for DynamoViews {
         let request = request
             .limit(i32::try_from(scan.limit).unwrap_or(i32::MAX))
             .set_exclusive_start_key(scan.cursor.map(to_sdk));
-        let reply = request
-            .send()
-            .await
-            .map_err(|error| failed("reading", table, error))?;
+        let reply = request.send().await.map_err(reading(table))?;
         Ok(page(reply.items, reply.last_evaluated_key))
     }
 }
@@ -361,6 +347,10 @@ pub(super) fn failed(doing: &str, table: &str, error: impl Into<FailedCall>) -> 
         _ => ErrorKind::Unavailable,
     };
     Error::new(kind, format!("{doing} table {table}: {why}")).caused_by(cause)
+}
+
+fn reading<E: Into<FailedCall>>(table: &str) -> impl FnOnce(E) -> Error {
+    move |error| failed("reading", table, error)
 }
 
 fn throttled(tables: &str) -> Error {
