@@ -173,10 +173,10 @@ impl Application {
         } else {
             "there are several versions of"
         };
-        Err(Error::new(
-            ErrorKind::InvalidArgument,
-            format!("{fault} {name:?}; name one of: {}", all.join(", ")),
-        ))
+        Err(Error::invalid(format!(
+            "{fault} {name:?}; name one of: {}",
+            all.join(", ")
+        )))
     }
 
     /// Checks that the declarations can keep the promises. Building an engine does this too.
@@ -281,12 +281,7 @@ impl Application {
         let mut definitions = self.projections.iter().map(|(_, definition)| definition);
         definitions
             .find(|definition| definition.consumer() == *consumer)
-            .ok_or_else(|| {
-                Error::new(
-                    ErrorKind::InvalidArgument,
-                    format!("the application has no projection {consumer}"),
-                )
-            })
+            .ok_or_else(|| Error::invalid(format!("the application has no projection {consumer}")))
     }
 }
 

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use crate::format::outbox::Outbox;
 use crate::store::limits::MAX_ACTIONS;
-use crate::store::{Item, Key, ViewStore, Write, Written};
+use crate::store::{Item, Key, Page, Query, ViewStore, Write, Written};
 use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
 
 /// Enough to read 100 rows with their outbox heads and their streams' skips in one round trip.
@@ -191,12 +191,26 @@ impl Engine {
         Ok(self.get(&[key]).await?.pop().flatten())
     }
 
-    /// Makes a write whose guard stays right however late it arrives, waiting out contention.
+    /// Makes a write whose guard stays right however late it arrives. Like the requests below, it
+    /// waits out contention.
     pub(crate) async fn write(&self, write: Write) -> Result<Written, Error> {
-        self.settings()
-            .conflicts
-            .persist(|| self.views.write(write.clone()))
-            .await
+        let request = || self.views.write(write.clone());
+        self.settings().conflicts.persist(request).await
+    }
+
+    pub(crate) async fn transact(&self, writes: Vec<Write>) -> Result<Written, Error> {
+        let request = || self.views.transact(writes.clone());
+        self.settings().conflicts.persist(request).await
+    }
+
+    pub(crate) async fn delete(&self, keys: &[Key]) -> Result<(), Error> {
+        let request = || self.views.delete(keys);
+        self.settings().conflicts.persist(request).await
+    }
+
+    pub(crate) async fn query(&self, query: &Query) -> Result<Page, Error> {
+        let request = || self.views.query(query.clone());
+        self.settings().conflicts.persist(request).await
     }
 }
 

@@ -51,6 +51,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
     pub(crate) fn out_of_time() -> Self {
         Self::new(ErrorKind::OutOfTime, "stopped before the deadline")
     }

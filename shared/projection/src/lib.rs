@@ -65,7 +65,6 @@ mod error;
 mod fold;
 mod follower;
 mod format;
-mod guarded;
 mod mutex;
 mod names;
 pub mod operate;

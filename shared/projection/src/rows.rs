@@ -169,8 +169,7 @@ impl<R: Clone + 'static> Rows<R> {
             .iter()
             .map(|key| row::locate(&self.definition, key.as_ref()))
             .collect::<Result<Vec<_>, _>>();
-        let locations =
-            locations.map_err(|reason| Error::new(ErrorKind::InvalidArgument, reason))?;
+        let locations = locations.map_err(Error::invalid)?;
         let items = get_all(&*self.views, &Settings::default(), &locations).await?;
         let rows = keys.iter().zip(locations).zip(items);
         rows.map(|((key, location), item)| {
@@ -249,14 +248,13 @@ impl<R: Clone + 'static> Rows<R> {
 }
 
 fn request(definition: &Definition, query: IndexQuery) -> Result<Query, Error> {
-    let invalid = |message: String| Error::new(ErrorKind::InvalidArgument, message);
     let index = definition
         .indexes
         .iter()
         .find(|index| index.name == query.index)
         .ok_or_else(|| {
             let names: Vec<_> = definition.indexes.iter().map(|index| &index.name).collect();
-            invalid(format!(
+            Error::invalid(format!(
                 "{} has no index {:?}; it has {names:?}",
                 definition.consumer(),
                 query.index
@@ -279,7 +277,7 @@ fn request(definition: &Definition, query: IndexQuery) -> Result<Query, Error> {
                 .text(partition)
                 .is_ok_and(|text| text == Some(&value))
         })
-        .ok_or_else(|| invalid("the cursor is not from this query".to_owned()))
+        .ok_or_else(|| Error::invalid("the cursor is not from this query"))
     };
     Ok(Query {
         table: definition

@@ -50,11 +50,7 @@ impl<'a> Listing<'a> {
     }
 
     async fn page(engine: &Engine, query: Query) -> Result<(Vec<Item>, Option<Query>), Error> {
-        let page = engine
-            .settings()
-            .conflicts
-            .persist(|| engine.views().query(query.clone()))
-            .await?;
+        let page = engine.query(&query).await?;
         let shape = keys::key(String::new(), "").in_table(query.table.clone());
         let keys: Vec<_> = page
             .items

@@ -4,10 +4,10 @@ use std::any::TypeId;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use foldstream_log::{DomainEvent, Event};
+use foldstream_log::{DomainEvent, Event, failure::describe};
 
 use super::{Change, CheckpointAttribute, SourceDefinition, Value, typed};
-use crate::{BoxError, guarded};
+use crate::BoxError;
 
 /// The events of one entity type, the rows that each addresses, and what it does to them.
 ///
@@ -59,7 +59,7 @@ impl<R: Clone + Send + Sync + 'static> Source<R> {
             evolve: Arc::new(move |key, row, event, cause| {
                 let change = evolve(key, row.map(typed::<R>).cloned(), typed(event), cause);
                 Ok(change
-                    .map_err(|error| guarded::chain(&*error))?
+                    .map_err(|error| describe(&*error))?
                     .map(|row| Arc::new(row) as Value))
             }),
         };

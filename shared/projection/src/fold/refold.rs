@@ -12,53 +12,41 @@ use crate::definition::Verdict;
 use crate::format::checkpoint::Checkpoint;
 use crate::format::row::{self, Row};
 use crate::pass::{Lane, Portion, Reading, Scope, SharedEvent};
-use crate::store::{Key, limits};
+use crate::store::limits;
 use crate::{Error, ErrorKind, Placement};
 
 impl Fold<'_> {
-    fn locate(&self, key: &str) -> Result<Key, Error> {
-        row::locate(self.definition, key)
-            .map_err(|reason| Error::new(ErrorKind::InvalidArgument, reason))
-    }
-
     async fn read_row(&self, key: &str) -> Result<Row, Error> {
-        let location = self.locate(key)?;
+        let location = row::locate(self.definition, key).map_err(Error::invalid)?;
         let item = self.pass.engine.get_one(location.clone()).await?;
         Ok(Row::decode(self.definition, key.to_owned(), location, item))
+    }
+
+    /// The row and the stream's checkpoint, as they were at one moment.
+    async fn read_with_checkpoint(
+        &self,
+        key: &str,
+        stream: &EntityId,
+    ) -> Result<(Sequence, Row), Error> {
+        if self.definition.placement == Placement::InRow {
+            let row = self.read_row(key).await?;
+            return Ok((row.checkpoint(stream), row));
+        }
+        let (engine, consumer) = (self.pass.engine, &self.pass.consumer);
+        let location = row::locate(self.definition, key).map_err(Error::invalid)?;
+        let keys = [location.clone(), Checkpoint::key(consumer, stream)];
+        let request = || engine.views().get_together(&keys);
+        let mut items = engine.settings().conflicts.persist(request).await?;
+        let checkpoint = Checkpoint::decode(items.pop().flatten().as_ref())?;
+        let item = items.pop().flatten();
+        let row = Row::decode(self.definition, key.to_owned(), location, item);
+        Ok((checkpoint.sequence, row))
     }
 
     /// The row as it will be once `position` is folded, or as it is if that has happened.
     pub(crate) async fn row_at(&self, key: &str, position: &Position) -> Result<Row, Error> {
         let stream = &position.entity_id;
-        let (checkpoint, row) = match self.definition.placement {
-            Placement::InRow => self
-                .read_row(key)
-                .await
-                .map(|row| (row.checkpoint(stream), row))?,
-            Placement::PerStream => {
-                let engine = self.pass.engine;
-                let keys = [
-                    self.locate(key)?,
-                    Checkpoint::key(&self.pass.consumer, stream),
-                ];
-                let mut items = engine
-                    .settings()
-                    .conflicts
-                    .persist(|| engine.views().get_together(&keys))
-                    .await?;
-                let checkpoint = Checkpoint::decode(items.pop().flatten().as_ref())?;
-                let [location, _] = keys;
-                (
-                    checkpoint.sequence,
-                    Row::decode(
-                        self.definition,
-                        key.to_owned(),
-                        location,
-                        items.pop().flatten(),
-                    ),
-                )
-            }
-        };
+        let (checkpoint, row) = self.read_with_checkpoint(key, stream).await?;
         if checkpoint >= position.sequence {
             return Ok(row);
         }
@@ -79,7 +67,7 @@ impl Fold<'_> {
                 "rows of {} do not list their streams; rebuild them as a new version",
                 self.pass.consumer
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         let mut backoff = self.pass.engine.settings().conflicts.start();
         loop {

@@ -157,7 +157,7 @@ impl Following<'_> {
                     "stream {:?} ends at event {head}, before {through}",
                     stream.as_str()
                 );
-                return Err(Error::new(ErrorKind::InvalidArgument, message));
+                return Err(Error::invalid(message));
             }
             pass.park_on_failure(&stream, through.min(head));
             self.park(deadline).await;

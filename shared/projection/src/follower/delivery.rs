@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Follower, Following};
 use crate::deadline::wind_down;
 use crate::pass::{History, SharedEvent};
-use crate::{Consumer, Engine, Error, ErrorKind, Feed, Report};
+use crate::{Consumer, Engine, Error, Feed, Report};
 
 struct Delivery {
     /// The event at each place of the batch; `None` for one that is not valid.
@@ -57,7 +57,7 @@ impl Delivery {
         for (place, event) in self.places.iter().enumerate() {
             if event.is_none() {
                 let message = "an event needs a valid entity id and a sequence from 1";
-                report.error(Error::new(ErrorKind::InvalidArgument, message));
+                report.error(Error::invalid(message));
             }
             let is_done = |event: &Arc<SharedEvent>| {
                 consumers

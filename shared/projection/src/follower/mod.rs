@@ -86,7 +86,7 @@ impl<'a> Follower<'a> {
             (None, Consumer::Publisher { destination }) => {
                 let message =
                     format!("{destination:?} is not one of the configured FIFO destinations");
-                return Err(Error::new(ErrorKind::InvalidArgument, message));
+                return Err(Error::invalid(message));
             }
             (None, _) => Role::Fold(self.engine.application().definition(consumer)?),
         };

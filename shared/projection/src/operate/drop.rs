@@ -45,10 +45,9 @@ impl Engine {
     /// parked streams or pending effects.
     pub async fn check_drop(&self, consumer: &Consumer) -> Result<Remains, Error> {
         let refuse = |why: String| {
-            Err(Error::new(
-                ErrorKind::InvalidArgument,
-                format!("{consumer} cannot be dropped: {why}"),
-            ))
+            Err(Error::invalid(format!(
+                "{consumer} cannot be dropped: {why}"
+            )))
         };
         if self.runs(consumer) {
             return refuse(
@@ -98,7 +97,7 @@ impl Engine {
                 "{} is still in use, so its notes must be retried or skipped",
                 note.consumer
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         match self.write(note.clear()).await? {
             crate::store::Written::Done(_) => Ok(()),
@@ -116,10 +115,7 @@ impl Engine {
         progress: &(dyn Fn(Remains) + Sync),
     ) -> Result<Remains, Error> {
         let Consumer::Projection { name, version } = consumer else {
-            return Err(Error::new(
-                ErrorKind::InvalidArgument,
-                format!("{consumer} is not a projection"),
-            ));
+            return Err(Error::invalid(format!("{consumer} is not a projection")));
         };
         let prefixes = [
             keys::row_partition(name, *version, ""),
@@ -160,13 +156,6 @@ impl Engine {
             }
         }
         Ok(remains)
-    }
-
-    async fn delete(&self, keys: &[Key]) -> Result<(), Error> {
-        self.settings()
-            .conflicts
-            .persist(|| self.views().delete(keys))
-            .await
     }
 
     /// The scan's next page, or `None` after the last.

@@ -183,10 +183,7 @@ impl SegmentWorker<'_> {
         .await?
         {
             Written::Done(_) => Ok(()),
-            Written::Refused => Err(Error::new(
-                ErrorKind::InvalidArgument,
-                "the job was started afresh by someone else",
-            )),
+            Written::Refused => Err(Error::invalid("the job was started afresh by someone else")),
         }
     }
 
@@ -341,7 +338,7 @@ impl Engine {
     ) -> Result<JobState, Error> {
         if !(1..=MAX_SEGMENTS).contains(&segments) {
             let message = format!("a job has 1 to {MAX_SEGMENTS} segments, not {segments}");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         if let Job::Backfill(consumer) = job {
             self.application().definition(consumer)?;
@@ -363,10 +360,7 @@ impl Engine {
             .iter()
             .map(|state| job::put(&partition, state))
             .collect();
-        self.settings()
-            .conflicts
-            .persist(|| self.views().transact(writes.clone()))
-            .await?;
+        self.transact(writes).await?;
         Ok(JobState { started, segments })
     }
 
@@ -388,10 +382,7 @@ impl Engine {
             .await?
             .and_then(|state| state.segments.into_iter().nth(index as usize));
         let state = state.ok_or_else(|| {
-            Error::new(
-                ErrorKind::InvalidArgument,
-                format!("the job has no segment {index}; start it first"),
-            )
+            Error::invalid(format!("the job has no segment {index}; start it first"))
         })?;
         // The call before may have ended right after a round, which takes up to a second of the rate.
         let owed =

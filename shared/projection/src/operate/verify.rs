@@ -78,6 +78,18 @@ pub struct Finding {
     pub detail: String,
 }
 
+impl Finding {
+    pub(super) fn of_row(key: String, (fault, detail): (FindingKind, String)) -> Self {
+        let (row, stream) = (Some(key), None);
+        Self {
+            fault,
+            row,
+            stream,
+            detail,
+        }
+    }
+}
+
 /// How much has been verified.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -135,7 +147,7 @@ impl Engine {
                 "the sample must be above 0 and at most 1, not {}",
                 options.sample
             );
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
+            return Err(Error::invalid(message));
         }
         let definition = self.application().definition(consumer)?;
         let (verified, reported) = Default::default();
@@ -239,13 +251,8 @@ impl Verifier<'_> {
             }
             Err(error) => return Err(error),
         };
-        if let Some((fault, detail)) = fault {
-            self.report(Finding {
-                fault,
-                row: Some(stored.key.clone()),
-                stream: None,
-                detail,
-            });
+        if let Some(fault) = fault {
+            self.report(Finding::of_row(stored.key.clone(), fault));
         }
         Ok(())
     }

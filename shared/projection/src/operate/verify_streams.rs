@@ -43,20 +43,9 @@ impl Refolded {
         let heads: Vec<_> = lanes.iter().map(|lane| lane.target).collect();
         pass.read_checkpoints(lanes.iter_mut().collect()).await?;
         for (lane, head) in lanes.iter_mut().zip(heads) {
-            let checkpoint = lane.at;
-            let refolded = self
-                .checkpoints
-                .insert(lane.stream.clone(), checkpoint)
-                .unwrap_or(Sequence::ZERO);
-            *lane = Lane::new(
-                lane.stream.clone(),
-                refolded,
-                if to_head {
-                    head.max(checkpoint)
-                } else {
-                    checkpoint
-                },
-            );
+            let refolded = self.checkpoints.insert(lane.stream.clone(), lane.at);
+            let target = if to_head { head.max(lane.at) } else { lane.at };
+            *lane = Lane::new(lane.stream.clone(), refolded.unwrap_or_default(), target);
         }
         Ok(())
     }
@@ -101,32 +90,32 @@ struct Doubt {
     was_wrong: bool,
 }
 
+impl Doubt {
+    fn about(row: &Row, revision: Option<i64>) -> Self {
+        let (location, was_wrong) = (row.location.clone(), false);
+        Self {
+            location,
+            revision,
+            was_wrong,
+        }
+    }
+}
+
 impl Verifier<'_> {
     pub(super) async fn compare_with_streams(&self) -> Result<(), Error> {
         let mut doubts = BTreeMap::new();
         let mut scan = self.scan();
         while let Some(rows) = self.scan_rows(&mut scan).await? {
-            doubts.extend(rows.into_iter().map(|row| {
-                (
-                    row.key,
-                    Doubt {
-                        location: row.location,
-                        revision: row.revision,
-                        was_wrong: false,
-                    },
-                )
-            }));
+            for row in rows {
+                doubts.insert(row.key.clone(), Doubt::about(&row, row.revision));
+            }
         }
         let mut refolded = Refolded::default();
         while refolded.walks < WALKS && (refolded.is_first_walk() || !doubts.is_empty()) {
             self.walk_log(Some(&mut refolded)).await?;
             if refolded.is_first_walk() {
                 for row in refolded.rows.values() {
-                    let unseen = || Doubt {
-                        location: row.location.clone(),
-                        revision: None,
-                        was_wrong: false,
-                    };
+                    let unseen = || Doubt::about(row, None);
                     doubts.entry(row.key.clone()).or_insert_with(unseen);
                 }
             }
@@ -144,6 +133,7 @@ impl Verifier<'_> {
         refolded: &Refolded,
     ) -> Result<BTreeMap<String, Doubt>, Error> {
         let pass = Follower::new(self.engine).pass(self.definition.consumer());
+        let fold = Fold::new(&pass, self.definition);
         let (mut rest, mut left) = (doubts.into_iter().peekable(), BTreeMap::new());
         while rest.peek().is_some() {
             let part: BTreeMap<_, _> = rest.by_ref().take(100).collect();
@@ -152,37 +142,19 @@ impl Verifier<'_> {
                 .map(|(key, doubt)| (key.clone(), doubt.location.clone()))
                 .collect();
             let mut judged = 0;
-            for ((key, doubt), stored) in part.into_iter().zip(
-                Fold::new(&pass, self.definition)
-                    .read_rows(wanted, Vec::new())
-                    .await?
-                    .into_values(),
-            ) {
+            let rows = fold.read_rows(wanted, Vec::new()).await?.into_values();
+            for ((key, mut doubt), stored) in part.into_iter().zip(rows) {
                 let absent = Row::absent(key.clone(), doubt.location.clone());
                 let held_still = stored.revision == doubt.revision;
-                match difference(
-                    self.definition,
-                    &stored,
-                    refolded.rows.get(&key).unwrap_or(&absent),
-                ) {
+                let fresh = refolded.rows.get(&key).unwrap_or(&absent);
+                match difference(self.definition, &stored, fresh) {
                     None => {}
-                    Some((fault, detail)) if held_still && doubt.was_wrong => {
-                        self.report(Finding {
-                            fault,
-                            row: Some(key),
-                            stream: None,
-                            detail,
-                        })
+                    Some(fault) if held_still && doubt.was_wrong => {
+                        self.report(Finding::of_row(key, fault))
                     }
                     Some(_) => {
-                        left.insert(
-                            key,
-                            Doubt {
-                                revision: stored.revision,
-                                was_wrong: held_still,
-                                ..doubt
-                            },
-                        );
+                        (doubt.revision, doubt.was_wrong) = (stored.revision, held_still);
+                        left.insert(key, doubt);
                         continue;
                     }
                 }

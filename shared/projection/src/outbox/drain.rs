@@ -159,12 +159,7 @@ impl Claim<'_> {
     async fn read_page(&self) -> Result<Vec<Item>, Error> {
         let mut query = self.outbox.unsent(self.head.sent);
         loop {
-            let page = self
-                .engine
-                .settings()
-                .conflicts
-                .persist(|| self.engine.views().query(query.clone()))
-                .await?;
+            let page = self.engine.query(&query).await?;
             if !page.items.is_empty() || page.cursor.is_none() {
                 return Ok(page.items);
             }
@@ -247,11 +242,7 @@ impl Claim<'_> {
                 .take(MAX_DELETES)
                 .map(|at| self.outbox.effect_key(at))
                 .collect();
-            self.engine
-                .settings()
-                .conflicts
-                .persist(|| self.engine.views().delete(&keys))
-                .await?;
+            self.engine.delete(&keys).await?;
             self.head.retired += keys.len() as i64;
         }
         Ok(())

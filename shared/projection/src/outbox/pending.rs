@@ -131,13 +131,7 @@ impl Engine {
                 .iter()
                 .map(|effect| outbox.keep_skipped(effect)),
         );
-        as_read(
-            pending,
-            self.settings()
-                .conflicts
-                .persist(|| self.views().transact(writes.clone()))
-                .await?,
-        )?;
+        as_read(pending, self.transact(writes).await?)?;
         tracing::warn!(row = %pending.row, position = pending.position(), "effect skipped");
         Ok(())
     }

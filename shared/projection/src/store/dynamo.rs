@@ -361,11 +361,7 @@ fn throttled(tables: &str) -> Error {
 }
 
 pub(super) fn unbuildable(error: BuildError) -> Error {
-    Error::new(
-        ErrorKind::InvalidArgument,
-        format!("building a DynamoDB request: {error}"),
-    )
-    .caused_by(error)
+    Error::invalid(format!("building a DynamoDB request: {error}")).caused_by(error)
 }
 
 fn page(items: Option<Vec<SdkItem>>, cursor: Option<SdkItem>) -> Page {
