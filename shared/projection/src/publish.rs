@@ -17,6 +17,7 @@ use crate::deadline::{by, wind_down};
 use crate::engine::OrderedSink;
 use crate::format::checkpoint::Checkpoint;
 use crate::pass::{Gap, Lane, Next, Pass, Portion, Scope, SharedEvent};
+use crate::reason::Brief;
 use crate::store::limits::MAX_ACTIONS;
 use crate::{Application, Error, ErrorKind, user_code};
 
@@ -219,6 +220,7 @@ impl<'a> Publishing<'a> {
                 Outcome::Never(reason) => {
                     blocked.extend(group);
                     let event = format!("{}:{sequence}", lanes[place].stream);
+                    let event = Brief(&event);
                     failures.push((
                         place,
                         sequence,

@@ -29,7 +29,7 @@ pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 
 type AddressRows = dyn Fn(&Value, &Event) -> Vec<String> + Send + Sync;
 type Evolve =
-    dyn Fn(&str, Option<&Value>, &Value, &Event) -> Result<Change<Value>, String> + Send + Sync;
+    dyn Fn(&str, Option<Value>, &Value, &Event) -> Result<Change<Value>, String> + Send + Sync;
 type Keyed = dyn Fn(&Value) -> Option<IndexKey> + Send + Sync;
 type Shape = dyn Fn(&Value, &mut Item) + Send + Sync;
 
@@ -95,4 +95,10 @@ pub(crate) fn typed<T: 'static>(value: &Value) -> &T {
     value
         .downcast_ref()
         .expect("a value of the type that the definition was built with")
+}
+
+/// As [`typed`], with a copy only if the value is shared.
+pub(crate) fn into_typed<T: Clone + Send + Sync + 'static>(value: Value) -> T {
+    let value = value.downcast();
+    Arc::unwrap_or_clone(value.expect("a value of the type that the definition was built with"))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldstream_log::{DomainEvent, Event, failure::describe};
 
-use super::{Change, CheckpointAttribute, SourceDefinition, Value, typed};
+use super::{Change, CheckpointAttribute, SourceDefinition, Value, into_typed, typed};
 use crate::BoxError;
 
 /// The events of one entity type, the rows that each addresses, and what it does to them.
@@ -57,7 +57,7 @@ impl<R: Clone + Send + Sync + 'static> Source<R> {
             },
             address: Arc::new(move |event, cause| rows(typed(event), cause).into_iter().collect()),
             evolve: Arc::new(move |key, row, event, cause| {
-                let change = evolve(key, row.map(typed::<R>).cloned(), typed(event), cause);
+                let change = evolve(key, row.map(into_typed), typed(event), cause);
                 Ok(change
                     .map_err(|error| describe(&*error))?
                     .map(|row| Arc::new(row) as Value))

@@ -1,14 +1,34 @@
 //! Folding events into rows. `step` decides, without I/O; the rest reads and writes for it.
 
+mod draft;
 mod input;
 mod plan;
 mod refold;
 mod step;
 mod work;
 
-use self::step::Rules;
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+pub(crate) use self::draft::Draft;
 use crate::definition::Definition;
 use crate::pass::{Pass, Scope};
+use crate::{Destination, EffectWindow};
+
+/// All that a step depends on, apart from its rows and inputs.
+#[derive(Clone, Copy)]
+struct Rules<'a> {
+    definition: &'a Definition,
+    scope: Scope<'a>,
+    destinations: &'a BTreeMap<String, Destination>,
+    outbox_table: Option<&'a str>,
+    /// The events whose effects are kept; `None` mutes all.
+    window: Option<EffectWindow>,
+    now: Timestamp,
+    /// The most events to take.
+    limit: usize,
+}
 
 /// A projection, in a pass.
 pub(crate) struct Fold<'a> {

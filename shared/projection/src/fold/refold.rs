@@ -1,17 +1,18 @@
 //! Folding a row in memory, with no effects: for rebuilds, and for reads that must not be behind.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldstream_log::{EntityId, Position, Sequence};
 
-use super::Fold;
 use super::input::{Input, InputEvents};
-use super::step::{self, RowsByKey, Rules, Step};
+use super::step::{RowsByKey, Step};
 use super::work::Attempt;
+use super::{Draft, Fold, Rules};
 use crate::definition::Verdict;
 use crate::format::checkpoint::Checkpoint;
 use crate::format::row::{self, Row};
-use crate::pass::{Lane, Portion, Reading, Scope, SharedEvent};
+use crate::pass::{Lane, Portion, Scope, SharedEvent};
 use crate::store::limits;
 use crate::{Error, ErrorKind, Placement};
 
@@ -121,12 +122,9 @@ impl Fold<'_> {
             ..Row::absent(read.key.clone(), read.location.clone())
         };
         for ((source, stream), checkpoint) in streams {
-            let after = if self.definition.sources[source].latest {
-                checkpoint.previous()
-            } else {
-                Sequence::ZERO
-            };
-            row = self.refold(row, source, stream, after, checkpoint).await?;
+            row = self
+                .refold(row, source, stream, Sequence::ZERO, checkpoint)
+                .await?;
         }
         Ok(Row {
             checkpoints: read.checkpoints.clone(),
@@ -135,15 +133,16 @@ impl Fold<'_> {
     }
 
     /// Applies one event to a row in memory, leaving checkpoints and effects aside.
-    pub(crate) fn evolve(&self, row: &mut Row, shared: &SharedEvent) -> Result<(), String> {
-        let Reading::Addressed { source, event, .. } = &*shared.read(self.definition) else {
-            return Ok(());
-        };
+    pub(crate) fn evolve(&self, draft: &mut Draft, event: &Arc<SharedEvent>) -> Result<(), String> {
         let rules = self.rules(Scope::Streams);
-        match step::evolve(&rules, *source, row, event, &shared.event)?.0 {
-            Verdict::Put(value) => row.set_value(Some(value), rules.now),
-            Verdict::Remove => row.set_value(None, rules.now),
-            Verdict::Reject(_) => {}
+        match draft
+            .evolve(&rules, event)
+            .inspect_err(|_| draft.undo(&rules))?
+            .0
+        {
+            Verdict::Put(value) => draft.accept(Some(value), event, rules.now),
+            Verdict::Remove => draft.accept(None, event, rules.now),
+            Verdict::Reject(_) => draft.undo(&rules),
         }
         Ok(())
     }
@@ -184,22 +183,58 @@ impl Fold<'_> {
         after: Sequence,
         through: Sequence,
     ) -> Result<Row, Error> {
-        let mut lane = Lane::new(stream.clone(), after, through);
-        (lane.delivered, lane.skips) = (vec![through], Some(self.pass.skips(stream)));
+        if self.definition.sources[source].latest {
+            return self
+                .refold_newest(row, source, stream, after, through)
+                .await;
+        }
+        let mut lane = self.lane(stream, after, through);
         while !lane.is_over() {
             self.pass.gather(vec![&mut lane], Portion::FULL).await?;
-            let page = lane.clone();
-            let events = match self.definition.sources[source].latest {
-                true => InputEvents::Latest {
-                    stream: stream.clone(),
-                    candidates: page.unskipped_events().cloned().collect(),
-                },
-                false => InputEvents::InOrder(page),
-            };
+            let events = InputEvents::InOrder(lane.clone());
             row = self.fold_in_memory(row, Input { source, events })?;
             lane.advance_past_queue();
         }
         Ok(row)
+    }
+
+    /// Folds the newest event that the row accepts, minding no gap. The log is read forwards, so
+    /// this looks at longer and longer stretches of it, each before the last.
+    async fn refold_newest(
+        &self,
+        row: Row,
+        source: usize,
+        stream: &EntityId,
+        after: Sequence,
+        through: Sequence,
+    ) -> Result<Row, Error> {
+        let (mut end, mut length) = (through, 1_i64);
+        while end > after {
+            let start = Sequence::new(end.get().saturating_sub(length)).max(after);
+            let (mut lane, mut newest) = (self.lane(stream, start, end), None);
+            while !lane.is_over() {
+                self.pass.gather(vec![&mut lane], Portion::FULL).await?;
+                let (stream, candidates) =
+                    (stream.clone(), lane.unskipped_events().cloned().collect());
+                let events = InputEvents::Latest { stream, candidates };
+                match self.fold_in_memory(row.clone(), Input { source, events }) {
+                    Ok(folded) if folded.checkpoints == row.checkpoints => {}
+                    result => newest = Some(result),
+                }
+                lane.advance_past_queue();
+            }
+            if let Some(result) = newest {
+                return result;
+            }
+            (end, length) = (start, length.saturating_mul(8));
+        }
+        Ok(row)
+    }
+
+    fn lane(&self, stream: &EntityId, after: Sequence, through: Sequence) -> Lane {
+        let mut lane = Lane::new(stream.clone(), after, through);
+        (lane.delivered, lane.read_size) = (vec![through], Some(usize::MAX));
+        lane
     }
 
     fn fold_in_memory(&self, row: Row, input: Input) -> Result<Row, Error> {

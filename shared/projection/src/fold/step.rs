@@ -3,40 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldstream_log::{Event, Sequence};
-use jiff::Timestamp;
+use foldstream_log::Sequence;
 
+use super::Rules;
+use super::draft::{Draft, Evolved};
 use super::input::{Input, InputEvents};
-use crate::definition::{Change, Definition, NewEffect, Value, Verdict};
+use crate::definition::{Definition, Verdict};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::outbox::{Outbox, effect_id};
 use crate::format::row::Row;
 use crate::pass::{Lane, Next, Reading, Scope, SharedEvent};
-use crate::store::limits::{self, MAX_ACTIONS};
+use crate::store::limits::{self, MAX_ACTIONS, MAX_TRANSACTION_BYTES};
 use crate::store::{Key, Write};
-use crate::{Counts, Destination, Effect, EffectWindow, RowOutcome, user_code};
+use crate::{Counts, Effect, RowOutcome};
 
 pub(crate) type RowsByKey = BTreeMap<String, Row>;
-
-/// All that a step depends on, apart from its rows and inputs.
-#[derive(Clone, Copy)]
-pub(super) struct Rules<'a> {
-    pub(super) definition: &'a Definition,
-    pub(super) scope: Scope<'a>,
-    pub(super) destinations: &'a BTreeMap<String, Destination>,
-    pub(super) outbox_table: Option<&'a str>,
-    /// The events whose effects are kept; `None` mutes all.
-    pub(super) window: Option<EffectWindow>,
-    pub(super) now: Timestamp,
-    /// The most events to take.
-    pub(super) limit: usize,
-}
-
-pub(super) struct Draft {
-    pub(super) row: Row,
-    pub(super) effects: Vec<Effect>,
-    pub(super) outcome: Option<RowOutcome>,
-}
 
 /// How far a step took one input.
 #[derive(Default)]
@@ -60,12 +41,19 @@ pub(super) struct Step {
     pub(super) rejections: Vec<(String, String, String)>,
     pub(super) counts: Counts,
     actions: usize,
+    effect_bytes: usize,
 }
 
 enum NotTaken {
     /// The event must wait for the next step.
     Full,
     Failed(String),
+}
+
+fn too_many_writes(actions: usize) -> NotTaken {
+    NotTaken::Failed(format!(
+        "the event's rows and effects take {actions} writes, and a transaction holds {MAX_ACTIONS}"
+    ))
 }
 
 /// The rows that the next per-stream step may touch: as many as a transaction could hold.
@@ -149,7 +137,9 @@ impl Step {
         for next in &lane.queue {
             let is_first = self.reaches[place].checkpoint.is_none();
             let checkpoint_item = usize::from(matches!(rules.scope, Scope::Streams) && is_first);
-            if self.taken.len() >= rules.limit || self.actions + checkpoint_item > MAX_ACTIONS {
+            let is_full = self.actions + checkpoint_item > MAX_ACTIONS
+                || self.effect_bytes > MAX_TRANSACTION_BYTES;
+            if is_full || self.taken.len() >= rules.limit {
                 return None;
             }
             let result = match (lane.skip(next), next) {
@@ -229,14 +219,8 @@ impl Step {
 
     fn draft(&mut self, rows: &RowsByKey, key: &str) -> Option<&mut Draft> {
         if !self.drafts.contains_key(key) {
-            self.drafts.insert(
-                key.to_owned(),
-                Draft {
-                    row: rows.get(key)?.clone(),
-                    effects: Vec::new(),
-                    outcome: None,
-                },
-            );
+            let draft = Draft::new(rows.get(key)?.clone());
+            self.drafts.insert(key.to_owned(), draft);
             self.actions += 1;
         }
         self.drafts.get_mut(key)
@@ -247,81 +231,100 @@ impl Step {
         &mut self,
         rules: &Rules<'_>,
         rows: &RowsByKey,
-        shared: &SharedEvent,
+        event: &Arc<SharedEvent>,
         extra: usize,
     ) -> Result<bool, NotTaken> {
-        let (cause, reading) = (&shared.event, shared.read(rules.definition));
-        let (source, event, addressed) = match &*reading {
-            Reading::Addressed {
-                source,
-                event,
-                rows,
-            } => (*source, event, rows),
-            Reading::Failed(reason) => return Err(NotTaken::Failed(reason.clone())),
-            Reading::PassedOver => {
+        let reading = event.read(rules.definition);
+        let keys: Vec<&str> = match (&*reading, rules.scope) {
+            (Reading::Failed(reason), _) => return Err(NotTaken::Failed(reason.clone())),
+            (Reading::PassedOver, _) => {
                 self.counts.passed_over += 1;
                 return Ok(false);
             }
-        };
-        let keys: Vec<&String> = match rules.scope {
-            Scope::Row(key) => addressed
-                .get_key_value(key)
-                .map(|(key, _)| key)
-                .into_iter()
-                .collect(),
-            Scope::Streams => addressed.keys().collect(),
-        };
-        let too_large = |actions: usize| {
-            NotTaken::Failed(format!(
-                "the event's rows and effects take {actions} writes, and a transaction holds {MAX_ACTIONS}"
-            ))
+            (Reading::Addressed { rows, .. }, Scope::Row(key)) => {
+                Vec::from_iter(rows.contains_key(key).then_some(key))
+            }
+            (Reading::Addressed { rows, .. }, Scope::Streams) => {
+                rows.keys().map(String::as_str).collect()
+            }
         };
         if keys.len() + extra > MAX_ACTIONS {
-            return Err(too_large(keys.len() + extra));
+            return Err(too_many_writes(keys.len() + extra));
         }
-        let live = rules
-            .window
-            .is_some_and(|window| window.contains(cause.time()));
-        let (mut changes, mut actions) = (Vec::new(), self.actions + extra);
-        for key in keys {
-            let row = self.current(rows, key).ok_or(NotTaken::Full)?;
-            let (verdict, effects) =
-                evolve(rules, source, row, event, cause).map_err(NotTaken::Failed)?;
-            let draft = self.drafts.get(key);
-            actions += usize::from(draft.is_none());
-            if live && !effects.is_empty() {
-                actions +=
-                    effects.len() + usize::from(draft.is_none_or(|draft| draft.effects.is_empty()));
+        if keys.iter().any(|key| !rows.contains_key(*key)) {
+            return Err(NotTaken::Full);
+        }
+        let mut new_drafts = Vec::new();
+        for key in &keys {
+            if !self.drafts.contains_key(*key) {
+                self.draft(rows, key);
+                new_drafts.push(*key);
             }
-            changes.push((key, verdict, effects));
         }
-        if actions > MAX_ACTIONS {
-            return Err(if self.taken.is_empty() {
-                too_large(actions)
-            } else {
-                NotTaken::Full
-            });
-        }
+        let mut evolved = 0;
+        let changes = self
+            .evolve_all(rules, &keys, event, extra, &mut evolved)
+            .inspect_err(|_| {
+                for key in &keys[..evolved] {
+                    self.drafts
+                        .get_mut(*key)
+                        .into_iter()
+                        .for_each(|draft| draft.undo(rules));
+                }
+                new_drafts
+                    .iter()
+                    .for_each(|key| drop(self.drafts.remove(*key)));
+                self.actions -= new_drafts.len();
+            })?;
         let mut accepted = false;
-        for (key, verdict, mut effects) in changes {
-            if !live {
-                self.counts.effects_muted += effects.drain(..).count() as u64;
-            }
-            accepted |= self.commit(rules, rows, key, cause, verdict, effects);
+        for (key, change) in keys.into_iter().zip(changes) {
+            accepted |= self.commit(rules, key, event, change);
         }
         Ok(accepted)
+    }
+
+    /// What the event makes of each of these drafts, if it all fits the step. `evolved` counts the
+    /// drafts that have been given to user code.
+    fn evolve_all(
+        &mut self,
+        rules: &Rules<'_>,
+        keys: &[&str],
+        event: &SharedEvent,
+        extra: usize,
+        evolved: &mut usize,
+    ) -> Result<Vec<Evolved>, NotTaken> {
+        let is_live = rules
+            .window
+            .is_some_and(|window| window.contains(event.event.time()));
+        let (mut changes, mut actions, mut muted) = (Vec::new(), self.actions + extra, 0);
+        for key in keys {
+            let draft = self.drafts.get_mut(*key).ok_or(NotTaken::Full)?;
+            *evolved += 1;
+            let (verdict, mut effects) = draft.evolve(rules, event).map_err(NotTaken::Failed)?;
+            if !is_live {
+                muted += effects.drain(..).count() as u64;
+            }
+            actions += effects.len() + usize::from(draft.effects.is_empty() && !effects.is_empty());
+            changes.push((verdict, effects));
+        }
+        match (actions > MAX_ACTIONS, self.taken.is_empty()) {
+            (true, true) => Err(too_many_writes(actions)),
+            (true, false) => Err(NotTaken::Full),
+            (false, _) => {
+                self.counts.effects_muted += muted;
+                Ok(changes)
+            }
+        }
     }
 
     fn commit(
         &mut self,
         rules: &Rules<'_>,
-        rows: &RowsByKey,
         key: &str,
-        cause: &Event,
-        verdict: Verdict<Value>,
-        effects: Vec<Routed>,
+        event: &Arc<SharedEvent>,
+        (verdict, effects): Evolved,
     ) -> bool {
-        let Some(draft) = self.draft(rows, key) else {
+        let (Some(draft), cause) = (self.drafts.get_mut(key), &event.event) else {
             return false;
         };
         // One revision an event, so that the number does not depend on how events were batched.
@@ -330,6 +333,7 @@ impl Step {
             Verdict::Put(value) => Some(value),
             Verdict::Remove => None,
             Verdict::Reject(reason) => {
+                draft.undo(rules);
                 draft.outcome = draft.outcome.max(Some(RowOutcome::Rejected));
                 self.rejections
                     .push((key.to_owned(), cause.id.clone(), reason));
@@ -338,9 +342,7 @@ impl Step {
             }
         };
         draft.outcome = Some(RowOutcome::Applied);
-        draft
-            .row
-            .set_value(value, cause.time().unwrap_or(rules.now));
+        draft.accept(value, event, rules.now);
         let (stored, opens_outbox) = (
             effects.len(),
             draft.effects.is_empty() && !effects.is_empty(),
@@ -349,6 +351,7 @@ impl Step {
         let event_id = format!("{}:{}", cause.entity_id, cause.sequence);
         for (ordinal, (destination, body)) in effects.into_iter().enumerate() {
             draft.row.outbox.last += 1;
+            self.effect_bytes += body.len();
             draft.effects.push(Effect {
                 id: effect_id(&rules.definition.name, key, &event_id, ordinal),
                 row: rules.definition.row_id(key),
@@ -416,55 +419,4 @@ impl Step {
             .map_err(|reason| format!("the result cannot be stored: {reason}"))?;
         Ok(writes)
     }
-}
-
-/// An effect's destination and body.
-type Routed = (String, String);
-
-pub(super) fn evolve(
-    rules: &Rules<'_>,
-    source: usize,
-    row: &Row,
-    event: &Value,
-    cause: &Event,
-) -> Result<(Verdict<Value>, Vec<Routed>), String> {
-    let source = &rules.definition.sources[source];
-    let value = row.value.clone()?;
-    user_code::run("evolving", || {
-        let Change { verdict, effects } = (source.evolve)(&row.key, value.as_ref(), event, cause)?;
-        if effects.is_empty() || matches!(verdict, Verdict::Reject(_)) {
-            return Ok((verdict, Vec::new()));
-        }
-        if source.latest {
-            return Err("a `latest` source cannot cause effects".to_owned());
-        }
-        let (usual, _) = rules
-            .definition
-            .effects
-            .as_ref()
-            .ok_or("it causes an effect, but the projection does not declare `effects`")?;
-        let route = |effect: Result<NewEffect, String>| {
-            let NewEffect { destination, body } = effect?;
-            let destination = destination.unwrap_or_else(|| usual.clone());
-            match rules.destinations.contains_key(&destination) {
-                true => Ok((destination, body)),
-                false => Err(format!(
-                    "the application has no destination {destination:?}"
-                )),
-            }
-        };
-        Ok((
-            verdict,
-            effects
-                .into_iter()
-                .map(route)
-                .collect::<Result<_, String>>()?,
-        ))
-    })
-    .map_err(|reason| {
-        format!(
-            "row {:?}, event type {:?}: {reason}",
-            row.key, cause.event_type
-        )
-    })
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use foldstream_log::{EntityId, Sequence};
 
-use super::Fold;
 use super::input::{Input, InputEvents};
-use super::step::{self, RowsByKey, Rules, Step};
+use super::step::{self, RowsByKey, Step};
+use super::{Fold, Rules};
 use crate::format::outbox::Head;
 use crate::format::row::Row;
 use crate::mutex::lock;
 use crate::pass::{Lane, Portion, Scope};
-use crate::reason::shortened;
+use crate::reason::{Brief, shortened};
 use crate::store::{Key, Write, Written};
 use crate::{Error, ErrorKind, RowOutcome};
 
@@ -48,7 +48,10 @@ impl Fold<'_> {
             match Head::decode(others.next().flatten().as_ref()) {
                 Ok(head) => row.outbox = head,
                 Err(error) => {
-                    row.value = Err(format!("the outbox of row {key:?} is damaged: {error}"))
+                    row.value = Err(format!(
+                        "the outbox of row {:?} is damaged: {error}",
+                        Brief(&key)
+                    ))
                 }
             }
             // An earlier delivery may have stored effects and stopped before it sent them.

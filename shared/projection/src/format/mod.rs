@@ -12,6 +12,7 @@ pub(crate) mod sweep;
 use foldstream_log::Sequence;
 use jiff::Timestamp;
 
+use crate::reason::Brief;
 use crate::store::{AttributeValue, Condition, Edit, Item};
 use crate::{Error, ErrorKind};
 
@@ -124,7 +125,7 @@ impl<'a> Fields<'a> {
                 Some(AttributeValue::S(partition)),
                 Some(AttributeValue::S(sort)),
             ] => {
-                format!(" of item {partition:?} {sort:?}")
+                format!(" of item {:?} {sort:?}", Brief(partition))
             }
             _ => String::new(),
         };

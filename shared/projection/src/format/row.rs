@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use super::outbox::Head;
 use super::{Fields, keys, number, text, time, unchanged};
 use crate::definition::{Definition, Value};
+use crate::reason::Brief;
 use crate::store::{Action, AttributeValue, Condition, Item, Key, Write, limits};
 use crate::{Error, ErrorKind, Placement, SecondStream, user_code};
 
@@ -141,13 +142,13 @@ impl Row {
         let mut row = Self::absent(key, location);
         let Some(mut item) = item else { return row };
         if let Err(error) = row.read_bookkeeping(definition, Fields(&item)) {
-            row.value = Err(format!("row {:?} is damaged: {error}", row.key));
+            row.value = Err(format!("row {:?} is damaged: {error}", Brief(&row.key)));
             // A rebuild from only some of them would let the others fall to zero.
             row.checkpoints.clear();
         } else if row.removed.is_none() {
             item.retain(|name, _| !is_reserved(definition, name));
             row.value = user_code::run(
-                &format!("the stored row {:?} no longer decodes", row.key),
+                &format!("the stored row {:?} no longer decodes", Brief(&row.key)),
                 || (definition.decode)(item),
             )
             .map(Some)
@@ -224,17 +225,17 @@ impl Row {
         {
             return Err(format!(
                 "row {:?} belongs to stream {:?} (attribute {:?}), so stream {:?} is refused",
-                self.key,
-                owner.as_str(),
+                Brief(&self.key),
+                Brief(owner.as_str()),
                 named.stream,
-                stream.as_str()
+                Brief(stream.as_str())
             ));
         }
         if self.checkpoints.len() >= MAX_STREAMS_PER_ROW {
             return Err(format!(
                 "row {:?} is fed by {MAX_STREAMS_PER_ROW} streams, the most for checkpoints in the row; \
                  use Placement::PerStream in a new version of the projection",
-                self.key
+                Brief(&self.key)
             ));
         }
         Ok(())
@@ -294,7 +295,25 @@ impl Row {
                 Condition::Equal(EXPIRES.into(), number(expires)),
             ]);
         }
-        Ok(Write::new(self.location.clone(), Action::Put(self.encode(definition)?)).only_if(guard))
+        let item = self.encode(definition)?;
+        if !is_tombstone {
+            self.read_back(definition, item.clone())?;
+        }
+        Ok(Write::new(self.location.clone(), Action::Put(item)).only_if(guard))
+    }
+
+    /// A row that is stored and then does not decode could be neither read nor changed again.
+    fn read_back(&self, definition: &Definition, mut item: Item) -> Result<(), String> {
+        item.extend(self.location.to_item());
+        item.retain(|name, _| !is_reserved(definition, name));
+        let doing = format!("row {:?} could not be read back", Brief(&self.key));
+        user_code::run(&doing, || (definition.decode)(item))
+            .map(drop)
+            .map_err(|reason| {
+                format!(
+                    "{reason}; a field that is left out when it is stored needs #[serde(default)]"
+                )
+            })
     }
 
     /// The user's attributes and the index keys: all that a tombstone lacks.
@@ -302,7 +321,7 @@ impl Row {
         let Some(value) = self.value.clone()? else {
             return Ok(Item::new());
         };
-        user_code::run(&format!("storing row {:?}", self.key), || {
+        user_code::run(&format!("storing row {:?}", Brief(&self.key)), || {
             let mut item = (definition.encode)(&value)?;
             if let Some(shape) = &definition.shape {
                 shape(&value, &mut item);

@@ -337,6 +337,9 @@ impl Verifier<'_> {
                     }
                 }
             }
+            if let Some(refolded) = refolded.as_deref_mut() {
+                refolded.end_round();
+            }
             for lane in &mut lanes {
                 if let Some((sequence, gap)) = lane.gap() {
                     failures.push((lane.stream.clone(), sequence, gap.reason(sequence)));

@@ -5,13 +5,14 @@
 //! that changed meanwhile get further walks, each of which reads only the events since the last.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldstream_log::{EntityId, Sequence};
 
 use super::Finding;
 use super::verify::{Verifier, difference};
 use crate::Error;
-use crate::fold::Fold;
+use crate::fold::{Draft, Fold};
 use crate::follower::Follower;
 use crate::format::row::Row;
 use crate::pass::{Lane, Pass, SharedEvent};
@@ -24,6 +25,8 @@ const WALKS: usize = 5;
 #[derive(Default)]
 pub(super) struct Refolded {
     rows: BTreeMap<String, Row>,
+    /// The rows that the current round has touched.
+    drafts: BTreeMap<String, Draft>,
     checkpoints: BTreeMap<EntityId, Sequence>,
     walks: usize,
 }
@@ -55,7 +58,7 @@ impl Refolded {
         &mut self,
         verifier: &Verifier<'_>,
         fold: &Fold<'_>,
-        shared: &SharedEvent,
+        shared: &Arc<SharedEvent>,
     ) -> Result<bool, String> {
         if self
             .checkpoints
@@ -69,14 +72,20 @@ impl Refolded {
             .rows()
             .filter(|(key, _)| verifier.is_sampled(key))
         {
-            fold.evolve(
-                self.rows
-                    .entry(key.clone())
-                    .or_insert_with(|| Row::absent(key.clone(), location.clone())),
-                shared,
-            )?;
+            let draft = self.drafts.entry(key.clone()).or_insert_with(|| {
+                let absent = || Row::absent(key.clone(), location.clone());
+                Draft::new(self.rows.remove(key).unwrap_or_else(absent))
+            });
+            fold.evolve(draft, shared)?;
         }
         Ok(true)
+    }
+
+    /// Lets go of the round's events, which its drafts hold.
+    pub(super) fn end_round(&mut self) {
+        let drafts = std::mem::take(&mut self.drafts).into_iter();
+        self.rows
+            .extend(drafts.map(|(key, draft)| (key, draft.row)));
     }
 }
 

@@ -9,6 +9,7 @@ use foldstream_log::{EntityId, Event, Sequence, Upcasters};
 use crate::definition::{Definition, SourceDefinition, Value};
 use crate::format::row;
 use crate::mutex::lock;
+use crate::reason::Brief;
 use crate::store::Key;
 use crate::user_code;
 
@@ -115,7 +116,7 @@ impl SharedEvent {
             return match source.strict {
                 true => Err(format!(
                     "the source is strict, and does not know event type {:?}",
-                    self.event.event_type
+                    Brief(&self.event.event_type)
                 )),
                 false => Ok(Reading::PassedOver),
             };

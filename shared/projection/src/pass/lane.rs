@@ -45,12 +45,14 @@ pub(crate) struct Lane {
     pub(crate) queue: VecDeque<Next>,
     /// `None` until there is a reason to read them.
     pub(crate) skips: Option<Arc<Skips>>,
+    /// How many events to ask for next, as the last read suggests. `None` before the first.
+    pub(crate) read_size: Option<usize>,
     state: LaneState,
 }
 
 impl Lane {
     pub(crate) fn new(stream: EntityId, at: Sequence, target: Sequence) -> Self {
-        let (delivered, queue, skips) = Default::default();
+        let (delivered, queue, skips, read_size) = Default::default();
         Self {
             stream,
             at,
@@ -58,6 +60,7 @@ impl Lane {
             delivered,
             queue,
             skips,
+            read_size,
             state: LaneState::Going,
         }
     }

@@ -9,7 +9,7 @@ use foldstream_projection::store::AttributeValue;
 use foldstream_projection::{MAX_STREAMS_PER_ROW, Projection, RetryPolicy};
 use futures::TryStreamExt;
 
-use crate::till::{FAILS, PANICS, PLACEMENTS, Till, rang, ringing, row_id};
+use crate::till::{Bug, FAILS, PANICS, PLACEMENTS, Till, rang, ringing, row_id};
 use crate::world::{HOUR, World, ample, deliver, event, note, patient, range};
 
 #[tokio::test]
@@ -358,4 +358,62 @@ async fn an_interrupted_retry_keeps_its_gains_and_the_rest_of_its_note() {
     world.services.heal();
     assert_eq!(engine.retry(&parked, ample()).await.unwrap(), None);
     assert_eq!(world.total(PerStream, "r").await, Some(FAILS + 1_500));
+}
+
+#[tokio::test]
+async fn a_skipped_event_stays_skipped_when_it_is_redelivered_after_a_fix() {
+    let plain = |bug: &Bug| PLACEMENTS.map(|placement| bug.loud(placement));
+    let latest = |bug: &Bug| Projection::new("takings", 1).source(bug.source().latest());
+    let bug = Bug::default();
+    // As a stream's first event, and as the one that comes next after a row's checkpoint.
+    for before in [0, 1] {
+        for (projection, effects) in plain(&bug)
+            .map(|it| (it, 1))
+            .into_iter()
+            .chain([(latest(&bug), 0)])
+        {
+            let world = World::memory();
+            world.append("t", &vec![rang("r", 1); before]).await;
+            let payload = format!(r#"{{"rows":["r"],"amount":50,"effects":{effects}}}"#);
+            world.append_raw("t", "till:rang", 7, &payload).await;
+            let mut events = world.append::<Till>("t", &[]).await;
+            let engine = world.engine(projection);
+            deliver(&engine, &events).await;
+            let parked = note(&engine, "t").await.unwrap();
+            assert_eq!(engine.skip(&parked, ample()).await.unwrap(), None);
+
+            // What an upcaster would make of it.
+            events[before].version = 1;
+            let report = deliver(&engine, &events[before..]).await;
+            assert_eq!((report.counts.folded, world.sent().len()), (0, 0));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_long_key_or_id_leaves_room_for_the_cause() {
+    let long = |letter: &str| letter.repeat(2_000);
+    let stream = long("s");
+    for placement in PLACEMENTS {
+        let world = World::memory();
+        let engine = world.engine(world.bug.quiet(placement));
+        let failing = deliver(&engine, &[event(&stream, 1, &rang(&long("k"), FAILS))]).await;
+        assert!(failing.parked[0].reason.ends_with("the till jammed"));
+
+        let broken = long("b");
+        let events = world.append(&broken, &[rang("r", 1), rang("r", 1)]).await;
+        world
+            .memory_log
+            .corrupt_event(&broken.as_str().into(), Sequence::new(1));
+        let cause = world
+            .log
+            .read_page(&broken.as_str().into(), Sequence::ZERO, None, 1)
+            .await
+            .unwrap_err()
+            .to_string();
+        let reason = deliver(&engine, &events[1..]).await.parked.remove(0).reason;
+        assert!(reason.len() <= 1_003 && cause.len() > 2_000);
+        let cause = cause.replace(&broken, "\n");
+        assert!(cause.lines().all(|part| reason.contains(part)), "{reason}");
+    }
 }
