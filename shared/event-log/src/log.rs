@@ -131,6 +131,21 @@ pub trait EventLog: Send + Sync {
         .await
     }
 
+    /// The stream's snapshot and its head. A reader whose events end below that head knows that
+    /// it has missed some. The databases answer in one request, so a log that wraps another should
+    /// forward this.
+    ///
+    /// # Errors
+    ///
+    /// As [`read_snapshot`](Self::read_snapshot) and [`head`](Self::head).
+    async fn read_snapshot_and_head(
+        &self,
+        entity_id: &EntityId,
+    ) -> Result<(Option<Snapshot>, Sequence), Error> {
+        let snapshot = self.read_snapshot(entity_id).await?;
+        Ok((snapshot, self.head(entity_id).await?))
+    }
+
     /// Where a command that was committed [once](crate::Once) left the stream's head, or `None` if
     /// the stream has no marker for it. A log that wraps another should forward this.
     ///

@@ -13,6 +13,9 @@ use crate::{
     SnapshotPolicy, Transaction, Upcasters, json,
 };
 
+/// A load starts again only when a further compaction has overtaken it, so this many is no accident.
+const MAX_LOAD_ATTEMPTS: usize = 8;
+
 /// The entities of one [`Aggregate`] type in a log. See that trait for an example.
 pub struct Repository<A> {
     log: Arc<dyn EventLog>,
@@ -64,21 +67,47 @@ impl<A: Aggregate> Repository<A> {
         Self { retry, ..self }
     }
 
-    /// The entity's state: its snapshot, and then the later events.
+    /// The entity's state: its snapshot, and then the later events. If a compaction deletes those
+    /// meanwhile, it starts again from the newer snapshot.
     ///
     /// # Errors
     ///
     /// `Replay` for an event that cannot be applied, one of an unknown type included, since a
     /// decision must not rest on part of the history. `Snapshot` if that does not decode.
     /// `SequenceGap` for a hole. `InvalidArgument` if the stream is of another entity type.
+    /// `Transient` if compactions keep overtaking it.
     pub async fn load(&self, entity_id: impl Into<EntityId>) -> Result<Loaded<A>, Error> {
-        let mut loaded = Loaded::empty(entity_id.into());
-        if let Some(snapshot) = self.log.read_snapshot(&loaded.entity_id).await? {
-            check_entity_type::<A>(&loaded.entity_id, &snapshot.entity_type)?;
-            loaded.state = decode_state(&loaded.entity_id, &snapshot.state()?)?;
-            (loaded.head, loaded.snapshots) = (snapshot.event_sequence, snapshot.counter);
+        let id = entity_id.into();
+        let (mut snapshot, head) = self.log.read_snapshot_and_head(&id).await?;
+        for _ in 0..MAX_LOAD_ATTEMPTS {
+            let mut loaded = Loaded::empty(id.clone());
+            if let Some(snapshot) = snapshot.take() {
+                check_entity_type::<A>(&id, &snapshot.entity_type)?;
+                loaded.state = decode_state(&id, &snapshot.state()?)?;
+                (loaded.head, loaded.snapshots) = (snapshot.event_sequence, snapshot.counter);
+            }
+            let read = self.catch_up(&mut loaded).await;
+            let has_missed_events = match &read {
+                Ok(()) => loaded.head < head,
+                Err(error) => error.kind() == ErrorKind::SequenceGap,
+            };
+            if has_missed_events {
+                snapshot = self.snapshot_beyond(&loaded).await?;
+            }
+            if snapshot.is_none() {
+                return read.map(|()| loaded);
+            }
         }
-        self.catch_up(loaded).await
+        let message = "compactions kept deleting its events while they were read; try again";
+        Err(Error::new(ErrorKind::Transient, message).in_stream(&id))
+    }
+
+    /// The stream's snapshot, if it includes events that `loaded` lacks. A compaction needs such a
+    /// snapshot first. Without one, events are missing for another reason, such as expiry or a
+    /// commit that is still landing, and a commit on this state is refused by the head.
+    async fn snapshot_beyond(&self, loaded: &Loaded<A>) -> Result<Option<Snapshot>, Error> {
+        let snapshot = self.log.read_snapshot(&loaded.entity_id).await?;
+        Ok(snapshot.filter(|snapshot| snapshot.event_sequence > loaded.head))
     }
 
     /// The entity's state from its events alone. [Save](Self::save_snapshot) the result to replace
@@ -88,19 +117,25 @@ impl<A: Aggregate> Repository<A> {
     ///
     /// As [`load`](Self::load); `SequenceGap` if the stream has been compacted.
     pub async fn replay(&self, entity_id: impl Into<EntityId>) -> Result<Loaded<A>, Error> {
-        let mut start = Loaded::empty(entity_id.into());
+        let mut loaded = Loaded::empty(entity_id.into());
+        let (snapshot, head) = self.log.read_snapshot_and_head(&loaded.entity_id).await?;
         let mut covered = Sequence::ZERO;
-        if let Some(snapshot) = self.log.read_snapshot(&start.entity_id).await? {
-            (covered, start.snapshots) = (snapshot.event_sequence, snapshot.counter);
+        if let Some(snapshot) = snapshot {
+            (covered, loaded.snapshots) = (snapshot.event_sequence, snapshot.counter);
         }
-        let loaded = self.catch_up(start).await?;
+        self.catch_up(&mut loaded).await?;
+        if loaded.head < head
+            && let Some(newer) = self.snapshot_beyond(&loaded).await?
+        {
+            covered = newer.event_sequence;
+        }
         if loaded.head < covered {
             return Err(Error::gap(&loaded.entity_id, loaded.head, covered.next()));
         }
         Ok(loaded)
     }
 
-    async fn catch_up(&self, mut loaded: Loaded<A>) -> Result<Loaded<A>, Error> {
+    async fn catch_up(&self, loaded: &mut Loaded<A>) -> Result<(), Error> {
         let read = Read::new(&loaded.entity_id)
             .after(loaded.head)
             .upcast(&self.upcasters);
@@ -114,7 +149,7 @@ impl<A: Aggregate> Repository<A> {
             loaded.state.evolve(&event.decode()?.ok_or_else(unknown)?);
             loaded.head = event.sequence;
         }
-        Ok(loaded)
+        Ok(())
     }
 
     /// Loads the entity, lets it decide, and commits the events. After a retryable failure, such

@@ -21,7 +21,7 @@ impl DynamoLog {
         id: &EntityId,
         through: Sequence,
     ) -> Result<u64, Error> {
-        let snapshot = self.snapshot(id, true).await?;
+        let (snapshot, _) = self.snapshot_and_head(id, true).await?;
         let snapshot = snapshot.as_ref();
         let mut checks = self.compaction_checks(home, snapshot).await?;
         check_covered(id, snapshot, through)?;

@@ -204,7 +204,15 @@ impl EventLog for DynamoLog {
     }
 
     async fn read_snapshot(&self, entity_id: &EntityId) -> Result<Option<Snapshot>, Error> {
-        let read = |log: Self| async move { log.snapshot(entity_id, log.consistent).await };
+        Ok(self.read_snapshot_and_head(entity_id).await?.0)
+    }
+
+    async fn read_snapshot_and_head(
+        &self,
+        entity_id: &EntityId,
+    ) -> Result<(Option<Snapshot>, Sequence), Error> {
+        let read =
+            |log: Self| async move { log.snapshot_and_head(entity_id, log.consistent).await };
         self.following(entity_id, read).await
     }
 

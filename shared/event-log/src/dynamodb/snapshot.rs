@@ -60,19 +60,23 @@ fn head_guard<'a>(
 }
 
 impl DynamoLog {
-    pub(super) async fn snapshot(
+    pub(super) async fn snapshot_and_head(
         &self,
         id: &EntityId,
         consistent: bool,
-    ) -> Result<Option<Snapshot>, Error> {
-        let Front {
-            head,
-            snapshot: item,
-        } = self.front(id, consistent).await?;
+    ) -> Result<(Option<Snapshot>, Sequence), Error> {
+        let Front { head, snapshot } = self.front(id, consistent).await?;
         self.check_here(id, head.as_ref())?;
         let malformed = |why| Error::record(format!("the snapshot is malformed: {why}"));
-        item.map(|item| decode(id, &item).map_err(|why| malformed(why).in_stream(id)))
-            .transpose()
+        let snapshot =
+            snapshot.map(|item| decode(id, &item).map_err(|why| malformed(why).in_stream(id)));
+        // A malformed head is no reason to withhold the snapshot. It counts as absent, and commits
+        // to the stream fail on it.
+        let head = head.and_then(|item| self.head_in(id, &item).ok());
+        Ok((
+            snapshot.transpose()?,
+            head.map_or(Sequence::ZERO, |head| head.sequence),
+        ))
     }
 
     fn snapshot_put<'a>(

@@ -134,6 +134,14 @@ impl EventLog for PostgresLog {
         self.snapshot(entity_id).await
     }
 
+    async fn read_snapshot_and_head(
+        &self,
+        entity_id: &EntityId,
+    ) -> Result<(Option<Snapshot>, Sequence), Error> {
+        check_id(entity_id)?;
+        self.snapshot_and_head(entity_id).await
+    }
+
     async fn write_snapshot(&self, snapshot: &Snapshot) -> Result<bool, Error> {
         self.put_snapshot(snapshot).await
     }

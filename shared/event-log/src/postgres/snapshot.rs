@@ -27,6 +27,26 @@ impl PostgresLog {
         rows.first().map(|row| decode(id, row)).transpose()
     }
 
+    pub(super) async fn snapshot_and_head(
+        &self,
+        id: &EntityId,
+    ) -> Result<(Option<Snapshot>, Sequence), Error> {
+        let (snapshots, heads) = (&self.tables.snapshots, &self.tables.heads);
+        let sql = format!(
+            "SELECT {HEADER_COLUMNS}, payload,
+                 coalesce((SELECT {} FROM {heads} AS heads WHERE entity_id = $1), 0)
+             FROM (SELECT) AS one_row LEFT JOIN {snapshots} AS stored ON stored.entity_id = $1",
+            self.tables.last_sequence()
+        );
+        let rows = or_empty(self.query(&sql, &[(&id.as_str(), Type::TEXT)]).await)?;
+        let Some(row) = rows.first() else {
+            // A table is missing. A log from before heads existed may still have snapshots.
+            return Ok((self.snapshot(id).await?, Sequence::ZERO));
+        };
+        let snapshot = column::<Option<&str>>(row, 0)?.map(|_| decode(id, row));
+        Ok((snapshot.transpose()?, Sequence::new(column(row, 4)?)))
+    }
+
     /// The stored snapshot with an empty payload, which is not fetched.
     async fn header(
         &self,

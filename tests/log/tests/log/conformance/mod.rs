@@ -3,6 +3,7 @@
 mod aggregates;
 mod commands;
 mod commits;
+mod compaction;
 mod damage;
 mod extras;
 mod index;

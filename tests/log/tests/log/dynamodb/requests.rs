@@ -1,8 +1,10 @@
 //! Which requests the log makes, and how it reads their answers.
 
+use std::sync::Arc;
+
 use foldstream_local::{Fault, When};
 use foldstream_log::ErrorKind::{Backend, StoreNotInitialized, Transient};
-use foldstream_log::{DynamoLog, EventLog, Segment, StreamInfo};
+use foldstream_log::{DynamoLog, EventLog, Repository, Segment, StreamInfo};
 use futures::future::join_all;
 use serde_json::json;
 
@@ -56,6 +58,18 @@ async fn concurrent_lazy_commits_initialize_once() {
         (counts.operation("PutItem"), counts.operation("Scan")),
         (1, 2)
     );
+}
+
+#[tokio::test]
+async fn a_load_takes_two_requests() {
+    let (dynamo, log) = Dynamo::initialized().await;
+    log.commit(&write("a", 1..=3)).await.unwrap();
+    let accounts = Repository::<Account>::new(Arc::new(log));
+    for id in ["a", "new"] {
+        dynamo.services.reset_counts();
+        accounts.load(id).await.unwrap();
+        assert_eq!(dynamo.services.counts().total(), 2);
+    }
 }
 
 #[tokio::test]

@@ -147,3 +147,15 @@ async fn an_extra_statement_must_touch_a_row_and_its_faults_are_the_callers() {
     let unused = "SELECT to_regclass('$E__evt_fs_markers') IS NULL";
     assert!(postgres.value::<bool>(unused).await);
 }
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
+async fn a_log_from_before_heads_still_gives_its_snapshots() {
+    let postgres = Postgres::empty().await;
+    let log = postgres.open().await;
+    log.commit(&write("a", 1..=2)).await.unwrap();
+    log.write_snapshot(&snapshot("a", 1, 2)).await.unwrap();
+    postgres.run("DROP TABLE $E__evt_stream_heads").await;
+    let read = log.read_snapshot_and_head(&"a".into()).await.unwrap();
+    assert_eq!(read, (Some(snapshot("a", 1, 2)), at(0)));
+}
