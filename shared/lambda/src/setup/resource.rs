@@ -6,9 +6,10 @@ use aws_lambda_events::cloudformation::{
     CloudFormationCustomResourceResponse as Response,
     CloudFormationCustomResourceResponseStatus as Status,
 };
+use foldstream_log::Retry;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use crate::{Error, ErrorKind, error::describe, sdk::Http, trigger};
 
@@ -17,8 +18,8 @@ const PHYSICAL_ID: &str = "foldstream-setup";
 /// A whole response may have 4,096 bytes, and JSON can spend six on one character.
 const MAX_REASON_BYTES: usize = 512;
 /// A lost answer leaves the stack waiting for an hour, so it is worth several tries.
-const MAX_ATTEMPTS: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const ANSWERS: Retry =
+    Retry::attempts(5).with_pauses(Duration::from_millis(100), Duration::from_secs(1));
 
 /// A custom resource request. Only the address of the answer is required, so that even a
 /// malformed request is answered.
@@ -76,20 +77,19 @@ impl Request {
 /// The URL is signed, so it stays out of errors, and the request may have no content type.
 async fn put(url: &str, body: &str, deadline: Instant) -> Result<(), String> {
     let http = Http::default();
-    let mut fault = String::new();
-    for attempt in 0..MAX_ATTEMPTS {
-        if attempt > 0 {
-            sleep(FIRST_PAUSE * 2_u32.pow(attempt - 1)).await;
-        }
+    let mut backoff = ANSWERS.start();
+    loop {
         // Half of what is left, so that one request that hangs leaves time for another.
         let now = Instant::now();
         let limit = now + deadline.saturating_duration_since(now) / 2;
-        fault = match timeout_at(limit, http.send("PUT", url, body.to_owned())).await {
+        let fault = match timeout_at(limit, http.send("PUT", url, body.to_owned())).await {
             Ok(Ok(200..300)) => return Ok(()),
             Ok(Ok(status)) => format!("HTTP status {status}"),
             Ok(Err(cause)) => describe(&*cause),
             Err(_) => "no reply in time".into(),
         };
+        if !backoff.wait().await {
+            return Err(fault);
+        }
     }
-    Err(fault)
 }
