@@ -1,20 +1,16 @@
 //! The engine: an application joined to its log, its view store and its sinks.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldstream_log::EventLog;
 use foldstream_messaging::Sink;
-use futures::future::try_join_all;
 use jiff::Timestamp;
 
+use crate::budget;
 use crate::format::outbox::Outbox;
-use crate::store::limits::MAX_ACTIONS;
+use crate::store::reads::Reader;
 use crate::store::{Item, Key, Page, Query, ViewStore, Write, Written};
 use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
-
-/// Enough to read 100 rows with their outbox heads and their streams' skips in one round trip.
-const READS_AT_ONCE: usize = 3;
 
 /// An application joined to its log, its view store and its sinks.
 ///
@@ -24,9 +20,9 @@ const READS_AT_ONCE: usize = 3;
 /// | To | Call |
 /// | --- | --- |
 /// | make one | [`builder`](Self::builder); [`dry_run`](Self::dry_run) for a copy that changes nothing |
-/// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish) |
+/// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish), [`publish_beside_standard`](Self::publish_beside_standard) |
 /// | finish what was left | [`sweep`](Self::sweep), on a schedule |
-/// | mend a parked stream | [`notes`](Self::notes) or [`note`](Self::note), then [`retry`](Self::retry), [`skip`](Self::skip) or [`discard`](Self::discard) |
+/// | mend a parked stream | [`notes`](Self::notes) or [`note`](Self::note), then [`retry`](Self::retry), [`skip`](Self::skip) or [`discard`](Self::discard); [`retry_each`](Self::retry_each) and [`skip_each`](Self::skip_each) for many |
 /// | mend a row's effects | [`outboxes`](Self::outboxes) or [`pending`](Self::pending), then [`retry_effect`](Self::retry_effect), [`skip_effect`](Self::skip_effect) or [`skip_effects`](Self::skip_effects), then [`drain`](Self::drain) or [`drain_all`](Self::drain_all) |
 /// | repair one stream or row | [`catch_up`](Self::catch_up), [`rebuild`](Self::rebuild) |
 /// | backfill or republish | [`start_job`](Self::start_job), then [`run_segment`](Self::run_segment) for each segment; [`job_state`](Self::job_state) |
@@ -40,6 +36,7 @@ pub struct Engine {
     pub(crate) ordered: Vec<OrderedSink>,
     pub(crate) live_from: Option<Timestamp>,
     pub(crate) outbox_table: Option<String>,
+    pub(crate) memory: usize,
     pub(crate) is_dry: bool,
 }
 
@@ -103,6 +100,13 @@ impl EngineBuilder {
         self
     }
 
+    /// About how many bytes of events, rows and effects one call may hold, beside its batch. Less
+    /// makes large ones take turns. The default is 128 MiB, and the functions take half of their memory.
+    pub fn memory(mut self, bytes: usize) -> Self {
+        self.engine.memory = bytes;
+        self
+    }
+
     /// Takes the time of day from `clock`, for tests.
     pub fn clock(mut self, clock: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
         self.engine.clock = Arc::new(clock);
@@ -139,6 +143,7 @@ impl Engine {
             ordered: Vec::new(),
             live_from: None,
             outbox_table: None,
+            memory: budget::DEFAULT_BYTES,
             is_dry: false,
         };
         EngineBuilder {
@@ -183,8 +188,12 @@ impl Engine {
         Outbox::new(row, self.outbox_table.clone())
     }
 
+    pub(crate) fn reader(&self) -> Reader<'_> {
+        Reader(&*self.views, self.settings().conflicts)
+    }
+
     pub(crate) async fn get(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {
-        get_all(&*self.views, self.settings(), keys).await
+        self.reader().all(keys).await
     }
 
     pub(crate) async fn get_one(&self, key: Key) -> Result<Option<Item>, Error> {
@@ -212,26 +221,4 @@ impl Engine {
         let request = || self.views.query(query.clone());
         self.settings().conflicts.persist(request).await
     }
-}
-
-/// Reads any number of keys, which may repeat, and answers in their order.
-pub(crate) async fn get_all(
-    views: &dyn ViewStore,
-    settings: &Settings,
-    keys: &[Key],
-) -> Result<Vec<Option<Item>>, Error> {
-    let distinct = Vec::from_iter(BTreeSet::from_iter(keys).into_iter().cloned());
-    let read = |keys| settings.conflicts.persist(move || views.get(keys));
-    let mut found = BTreeMap::new();
-    for keys in distinct.chunks(READS_AT_ONCE * MAX_ACTIONS) {
-        let items = try_join_all(keys.chunks(MAX_ACTIONS).map(read)).await?;
-        found.extend(keys.iter().zip(items.into_iter().flatten()));
-    }
-    let last_places: BTreeMap<_, _> = keys.iter().zip(0..).collect();
-    // Only a key that comes again needs a copy of its item.
-    let item = |(place, key)| match last_places[key] == place {
-        true => found.remove(key).flatten(),
-        false => found.get(key).cloned().flatten(),
-    };
-    Ok(keys.iter().enumerate().map(item).collect())
 }

@@ -58,6 +58,7 @@
 //! The cargo feature `dynamodb` adds the real view store, `store::DynamoViews`.
 
 mod application;
+mod budget;
 mod deadline;
 mod definition;
 mod engine;

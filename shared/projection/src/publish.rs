@@ -6,17 +6,18 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use foldstream_log::{Event, Sequence};
 use foldstream_messaging::{Message, Outcome, Sink, deliver};
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use crate::deadline::{by, wind_down};
 use crate::engine::OrderedSink;
 use crate::format::checkpoint::Checkpoint;
-use crate::pass::{Gap, Lane, Next, Pass, Portion, Scope, SharedEvent};
+use crate::pass::{Gap, Lane, Next, Pass, Portion, Purpose, Scope, SharedEvent};
 use crate::reason::Brief;
 use crate::store::limits::MAX_ACTIONS;
 use crate::{Application, Error, ErrorKind, user_code};
@@ -40,6 +41,8 @@ pub(crate) struct Publishing<'a> {
     pass: &'a Pass<'a>,
     sink: Arc<dyn Sink>,
     source: &'a str,
+    /// The destination has not answered in time, so no further set waits for it.
+    hangs: AtomicBool,
 }
 
 /// What a lane does with its next event.
@@ -55,7 +58,12 @@ enum Move {
 impl<'a> Publishing<'a> {
     pub(crate) fn new(pass: &'a Pass<'a>, ordered: &'a OrderedSink) -> Self {
         let (sink, source) = (pass.engine.unless_dry(&ordered.sink), &ordered.source);
-        Self { pass, sink, source }
+        Self {
+            pass,
+            sink,
+            source,
+            hangs: false.into(),
+        }
     }
 
     /// Publishes each stream up to the last of its `events`, which stand together, ascending.
@@ -104,6 +112,9 @@ impl<'a> Publishing<'a> {
         deadline: Instant,
     ) -> Vec<Checkpoint> {
         let (pass, stop) = (self.pass, wind_down(deadline));
+        if self.hangs.load(Ordering::Relaxed) {
+            return Vec::new();
+        }
         let read = by(stop, pass.read_checkpoints(lanes.iter_mut().collect())).await;
         let Some(mut stored) = pass.tally.check(read) else {
             return Vec::new();
@@ -111,6 +122,9 @@ impl<'a> Publishing<'a> {
         for _ in 0..most {
             let sends = async {
                 for _ in 0..EVENTS_PER_SAVE / self.run_length() {
+                    if lanes.iter().all(Lane::is_over) {
+                        break;
+                    }
                     self.send_next(lanes, &mut stored, stop).await?;
                 }
                 Ok(())
@@ -132,6 +146,8 @@ impl<'a> Publishing<'a> {
                 pass.close(&lane.stream, Scope::Streams);
             }
         }
+        pass.tally
+            .check(by(deadline, pass.park_failures().map(Ok)).await);
         stored
     }
 
@@ -164,12 +180,13 @@ impl<'a> Publishing<'a> {
     ) -> Result<(), Error> {
         let portion = Portion {
             reads: READS_AT_ONCE,
-            ..Portion::FULL
+            ..Portion::of(Purpose::Gap)
         };
         self.pass
             .tally
             .check(self.pass.gather(lanes.iter_mut().collect(), portion).await);
-        let (mut sending, mut messages, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut sending, mut messages) = (Vec::new(), Vec::new());
+        let (mut starts, mut failures) = (Vec::new(), Vec::new());
         for (place, (lane, checkpoint)) in lanes.iter_mut().zip(checkpoints).enumerate() {
             while let Some(next) = lane.queue.front() {
                 let sequence = next.sequence();
@@ -178,11 +195,7 @@ impl<'a> Publishing<'a> {
                         lane.advance(through);
                         continue;
                     }
-                    Move::Start(oldest) => failures.extend(
-                        self.start_at(lane, oldest)
-                            .await?
-                            .map(|reason| (place, sequence, reason)),
-                    ),
+                    Move::Start(oldest) => starts.push((place, oldest)),
                     Move::Fail(reason) => failures.push((place, sequence, reason)),
                     Move::Send(message) => {
                         sending.push((place, sequence));
@@ -200,8 +213,15 @@ impl<'a> Publishing<'a> {
                 break;
             }
         }
+        self.start_all(lanes, starts, &mut failures).await?;
         let (mut stopped, mut blocked) = (None, BTreeSet::new());
-        let outcomes = deliver(&*self.sink, &messages, stop).await;
+        let limit = stop.min(Instant::now() + self.pass.engine.settings().send_timeout);
+        let outcomes = deliver(&*self.sink, &messages, limit).await;
+        // A slow destination is given more time, and one that took nothing is not.
+        let timed_out = !messages.is_empty() && Instant::now() >= limit;
+        let is_slow = timed_out && limit < stop && outcomes.contains(&Outcome::Sent);
+        self.hangs
+            .fetch_or(timed_out && !is_slow, Ordering::Relaxed);
         for (((place, sequence), message), outcome) in
             sending.into_iter().zip(&messages).zip(outcomes)
         {
@@ -227,6 +247,7 @@ impl<'a> Publishing<'a> {
                         format!("event {event:?} cannot be published: {reason}"),
                     ));
                 }
+                Outcome::Retry(_) if is_slow => {}
                 Outcome::Retry(reason) => {
                     let message = format!("publishing to {}: {reason}", self.pass.consumer);
                     self.pass
@@ -251,19 +272,35 @@ impl<'a> Publishing<'a> {
         Ok(())
     }
 
-    /// Passes over the hole before `oldest`, or says why not: a log that never had that event is
-    /// the wrong log, and its hole proves nothing.
-    async fn start_at(&self, lane: &mut Lane, oldest: Sequence) -> Result<Option<String>, Error> {
-        let head = self.pass.engine.log().head(&lane.stream).await?;
-        if head >= oldest {
-            lane.advance(oldest.previous());
-        }
-        Ok((head < oldest).then(|| {
-            format!(
+    /// Takes each of these lanes over the hole before its oldest event. A log that never had that
+    /// event is the wrong log, and its hole proves nothing.
+    async fn start_all(
+        &self,
+        lanes: &mut [Lane],
+        starts: Vec<(usize, Sequence)>,
+        failures: &mut Vec<(usize, Sequence, String)>,
+    ) -> Result<(), Error> {
+        let engine = self.pass.engine;
+        let heads: Vec<_> = starts
+            .iter()
+            .map(|(place, _)| engine.log().head(&lanes[*place].stream))
+            .collect();
+        let heads: Vec<_> = stream::iter(heads)
+            .buffered(engine.settings().concurrency)
+            .try_collect()
+            .await?;
+        for ((place, oldest), head) in starts.into_iter().zip(heads) {
+            if head >= oldest {
+                lanes[place].advance(oldest.previous());
+                continue;
+            }
+            let reason = format!(
                 "event {oldest} was delivered, but the log has the stream only through {head}; \
                  are the events table and the key prefix right?"
-            )
-        }))
+            );
+            failures.push((place, lanes[place].at.next(), reason));
+        }
+        Ok(())
     }
 
     async fn save(&self, lanes: &[Lane], stored: &mut [Checkpoint], at_once: usize) {

@@ -9,11 +9,11 @@ use foldstream_log::Position;
 use jiff::Timestamp;
 
 use crate::definition::{Definition, typed};
-use crate::engine::get_all;
 use crate::fold::Fold;
 use crate::follower::Follower;
 use crate::format::row::{self, Row};
 use crate::format::{Fields, keys};
+use crate::store::reads::Reader;
 use crate::store::{Item, Query, Range, ViewStore};
 use crate::{Application, Consumer, Engine, Error, ErrorKind, Projection, Settings};
 
@@ -170,7 +170,9 @@ impl<R: Clone + 'static> Rows<R> {
             .map(|key| row::locate(&self.definition, key.as_ref()))
             .collect::<Result<Vec<_>, _>>();
         let locations = locations.map_err(Error::invalid)?;
-        let items = get_all(&*self.views, &Settings::default(), &locations).await?;
+        let items = Reader(&*self.views, Settings::default().conflicts)
+            .all(&locations)
+            .await?;
         let rows = keys.iter().zip(locations).zip(items);
         rows.map(|((key, location), item)| {
             stored(Row::decode(

@@ -7,6 +7,9 @@ use foldstream_log::{EntityId, Sequence};
 use crate::definition::Definition;
 use crate::pass::{Lane, SharedEvent};
 
+/// An input's place, the event that it cannot get past, and why.
+pub(super) type InputFailure = (usize, Sequence, String);
+
 pub(super) struct Input {
     /// The place of the stream's source among the projection's.
     pub(super) source: usize,

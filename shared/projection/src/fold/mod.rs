@@ -3,6 +3,7 @@
 mod draft;
 mod input;
 mod plan;
+mod read;
 mod refold;
 mod step;
 mod work;

@@ -10,9 +10,10 @@ use super::Fold;
 use super::input::{Input, InputEvents};
 use super::step::RowsByKey;
 use crate::deadline::by;
-use crate::pass::{Reading, Scope, SharedEvent};
+use crate::pass::{Purpose, Reading, Scope, SharedEvent};
 use crate::store::Key;
 use crate::store::limits::MAX_ACTIONS;
+use crate::store::reads::{READ_WEIGHT, ReadSize};
 use crate::{Error, Placement, RowOutcome};
 
 /// A row that keeps its own checkpoints, and the events that address it.
@@ -92,41 +93,76 @@ impl Fold<'_> {
     }
 
     async fn fold_rows(&self, rows: Vec<RowWork>) -> Result<(), Error> {
-        for rows in rows.chunks(MAX_ACTIONS) {
+        let (mut rest, mut size) = (&rows[..], ReadSize::new());
+        while !rest.is_empty() {
+            let next = &rest[..rest.len().min(MAX_ACTIONS)];
+            let wanted: Vec<_> = next
+                .iter()
+                .map(|it| (it.key.clone(), it.location.clone()))
+                .collect();
             // No row shows that an event which did not decode was skipped, so even one that comes
             // next in its stream must be checked against the skips.
-            let streams = rows
-                .iter()
-                .flat_map(|row| &row.events)
-                .map(|it| it.stream());
-            let wanted = rows.iter().map(|it| (it.key.clone(), it.location.clone()));
-            let mut read = self.read_rows(wanted.collect(), streams.collect()).await?;
-            let work = |row: &RowWork| {
-                let mut inputs = self.inputs(by_stream(&row.events));
-                for input in &mut inputs {
-                    let skips = self.pass.skips(input.stream());
-                    match &mut input.events {
-                        InputEvents::InOrder(lane) => lane.skips = Some(skips),
-                        InputEvents::Latest { candidates, .. } => {
-                            candidates.retain(|it| skips.covering(it.sequence()).is_none())
-                        }
+            let streams = |count: usize| {
+                next[..count]
+                    .iter()
+                    .flat_map(|row| &row.events)
+                    .map(|it| it.stream())
+                    .collect()
+            };
+            let mut lease = self
+                .pass
+                .budget
+                .rows
+                .reserve(READ_WEIGHT.min(next.len() << 20))
+                .await;
+            let (read, weight) = self.read_rows(&wanted, &mut size, streams).await?;
+            lease.resize(weight);
+            let (work, after) = rest.split_at(read.len());
+            self.fold_read_rows(work, read).await?;
+            drop(lease);
+            self.pass.park_failures().await;
+            rest = after;
+        }
+        Ok(())
+    }
+
+    async fn fold_read_rows(&self, work: &[RowWork], mut rows: RowsByKey) -> Result<(), Error> {
+        let mut inputs: Vec<_> = work
+            .iter()
+            .map(|row| self.inputs(by_stream(&row.events)))
+            .collect();
+        for (row, inputs) in work.iter().zip(&mut inputs) {
+            for input in inputs {
+                let (skips, checkpoint) = (
+                    self.pass.skips(input.stream()),
+                    rows[&row.key].checkpoint(input.stream()),
+                );
+                match &mut input.events {
+                    InputEvents::InOrder(lane) => lane.advance(checkpoint),
+                    InputEvents::Latest { candidates, .. } => {
+                        candidates.retain(|it| skips.covering(it.sequence()).is_none())
                     }
                 }
-                let (key, mut read) = (
-                    row.key.clone(),
-                    RowsByKey::from_iter(read.remove_entry(&row.key)),
-                );
-                async move {
-                    self.pass
-                        .tally
-                        .check(self.work(Scope::Row(&key), &mut read, inputs).await)
-                }
-            };
-            let work = stream::iter(Vec::from_iter(rows.iter().map(work)));
-            work.buffer_unordered(self.pass.engine.settings().concurrency)
-                .count()
-                .await;
+            }
         }
+        let mut lanes: Vec<_> = inputs.iter_mut().flat_map(|it| Input::lanes(it)).collect();
+        self.pass.prepare(&mut lanes, Purpose::Gap).await?;
+        let fold = |(row, inputs): (&RowWork, _)| {
+            let (key, mut rows) = (
+                row.key.clone(),
+                RowsByKey::from_iter(rows.remove_entry(&row.key)),
+            );
+            async move {
+                self.pass
+                    .tally
+                    .check(self.work(Scope::Row(&key), &mut rows, inputs).await)
+            }
+        };
+        let folds = stream::iter(Vec::from_iter(work.iter().zip(inputs).map(fold)));
+        folds
+            .buffer_unordered(self.pass.engine.settings().concurrency)
+            .count()
+            .await;
         Ok(())
     }
 
@@ -145,6 +181,7 @@ impl Fold<'_> {
                 }
                 self.pass.close(stream, Scope::Streams);
             }
+            self.pass.park_failures().await;
         }
         Ok(())
     }
@@ -166,6 +203,7 @@ impl Fold<'_> {
             {
                 rows.clear();
             }
+            self.pass.park_failures().await;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::{Draft, Fold, Rules};
 use crate::definition::Verdict;
 use crate::format::checkpoint::Checkpoint;
 use crate::format::row::{self, Row};
-use crate::pass::{Lane, Portion, Scope, SharedEvent};
+use crate::pass::{Lane, Portion, Purpose, Scope, SharedEvent, Wanted};
 use crate::store::limits;
 use crate::{Error, ErrorKind, Placement};
 
@@ -162,12 +162,14 @@ impl Fold<'_> {
         if sequence <= Sequence::ZERO {
             return Ok(None);
         }
-        match self
-            .pass
-            .history
-            .fetch(stream, sequence.previous(), sequence, 1)
-            .await?
-        {
+        let wanted = Wanted {
+            stream,
+            after: sequence.previous(),
+            through: sequence,
+            events: 1,
+            bytes: 1,
+        };
+        match self.pass.history.fetch(wanted).await? {
             Ok(events) => Ok(events
                 .first()
                 .and_then(|shared| self.definition.source_of(&shared.event.entity_type))),
@@ -190,7 +192,9 @@ impl Fold<'_> {
         }
         let mut lane = self.lane(stream, after, through);
         while !lane.is_over() {
-            self.pass.gather(vec![&mut lane], Portion::FULL).await?;
+            self.pass
+                .gather(vec![&mut lane], Portion::of(Purpose::Gap))
+                .await?;
             let events = InputEvents::InOrder(lane.clone());
             row = self.fold_in_memory(row, Input { source, events })?;
             lane.advance_past_queue();
@@ -213,7 +217,9 @@ impl Fold<'_> {
             let start = Sequence::new(end.get().saturating_sub(length)).max(after);
             let (mut lane, mut newest) = (self.lane(stream, start, end), None);
             while !lane.is_over() {
-                self.pass.gather(vec![&mut lane], Portion::FULL).await?;
+                self.pass
+                    .gather(vec![&mut lane], Portion::of(Purpose::Gap))
+                    .await?;
                 let (stream, candidates) =
                     (stream.clone(), lane.unskipped_events().cloned().collect());
                 let events = InputEvents::Latest { stream, candidates };

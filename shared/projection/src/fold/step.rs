@@ -8,13 +8,13 @@ use foldstream_log::Sequence;
 use super::Rules;
 use super::draft::{Draft, Evolved};
 use super::input::{Input, InputEvents};
-use crate::definition::{Definition, Verdict};
+use crate::definition::Verdict;
 use crate::format::checkpoint::Checkpoint;
 use crate::format::outbox::{Outbox, effect_id};
 use crate::format::row::Row;
 use crate::pass::{Lane, Next, Reading, Scope, SharedEvent};
+use crate::store::Write;
 use crate::store::limits::{self, MAX_ACTIONS, MAX_TRANSACTION_BYTES};
-use crate::store::{Key, Write};
 use crate::{Counts, Effect, RowOutcome};
 
 pub(crate) type RowsByKey = BTreeMap<String, Row>;
@@ -54,32 +54,6 @@ fn too_many_writes(actions: usize) -> NotTaken {
     NotTaken::Failed(format!(
         "the event's rows and effects take {actions} writes, and a transaction holds {MAX_ACTIONS}"
     ))
-}
-
-/// The rows that the next per-stream step may touch: as many as a transaction could hold.
-pub(super) fn rows_needed(definition: &Definition, inputs: &[Input]) -> BTreeMap<String, Key> {
-    let mut needed = BTreeMap::new();
-    for event in inputs.iter().filter_map(Input::lane).flat_map(Lane::events) {
-        let reading = event.read(definition);
-        if reading.rows().count() >= MAX_ACTIONS {
-            continue;
-        }
-        if needed.len()
-            + reading
-                .rows()
-                .filter(|(key, _)| !needed.contains_key(*key))
-                .count()
-            >= MAX_ACTIONS
-        {
-            break;
-        }
-        needed.extend(
-            reading
-                .rows()
-                .map(|(key, location)| (key.clone(), location.clone())),
-        );
-    }
-    needed
 }
 
 impl Step {

@@ -1,19 +1,20 @@
 //! Taking a set of inputs to their targets, step by step.
 
-use std::collections::BTreeMap;
+use foldstream_log::Sequence;
 
-use foldstream_log::{EntityId, Sequence};
-
-use super::input::{Input, InputEvents};
-use super::step::{self, RowsByKey, Step};
+use super::input::{Input, InputEvents, InputFailure};
+use super::step::{RowsByKey, Step};
 use super::{Fold, Rules};
-use crate::format::outbox::Head;
-use crate::format::row::Row;
+use crate::budget::item_weight;
 use crate::mutex::lock;
-use crate::pass::{Lane, Portion, Scope};
-use crate::reason::{Brief, shortened};
-use crate::store::{Key, Write, Written};
+use crate::pass::{Lane, Portion, Purpose, Scope};
+use crate::reason::shortened;
+use crate::store::reads::{READ_WEIGHT, ReadSize};
+use crate::store::{Action, Write, Written};
 use crate::{Error, ErrorKind, RowOutcome};
+
+/// Between steps no lease covers the rows of a per-stream projection, so heavier ones are read again.
+const MAX_KEPT_WEIGHT: usize = 1 << 20;
 
 pub(super) enum Attempt {
     Stored,
@@ -22,47 +23,14 @@ pub(super) enum Attempt {
     Unstorable(String),
 }
 
-impl Fold<'_> {
-    /// Reads rows, with their outbox heads if they can have any, and with the skips of `streams`.
-    pub(crate) async fn read_rows(
-        &self,
-        wanted: BTreeMap<String, Key>,
-        streams: Vec<&EntityId>,
-    ) -> Result<RowsByKey, Error> {
-        let engine = self.pass.engine;
-        let (streams, mut keys) = self.pass.unread_skips(streams);
-        if self.definition.effects.is_some() {
-            keys.extend(
-                wanted
-                    .keys()
-                    .map(|key| engine.outbox_of(self.definition.row_id(key)).head_key()),
-            );
-        }
-        let others = keys.len();
-        keys.extend(wanted.values().cloned());
-        let mut items = engine.get(&keys).await?;
-        let (rows, mut others) = (items.split_off(others), items.into_iter());
-        self.pass.keep_skips(&streams, others.by_ref());
-        let decode = |((key, location), item): ((String, Key), _)| {
-            let mut row = Row::decode(self.definition, key.clone(), location, item);
-            match Head::decode(others.next().flatten().as_ref()) {
-                Ok(head) => row.outbox = head,
-                Err(error) => {
-                    row.value = Err(format!(
-                        "the outbox of row {:?} is damaged: {error}",
-                        Brief(&key)
-                    ))
-                }
-            }
-            // An earlier delivery may have stored effects and stopped before it sent them.
-            if row.outbox.is_due(engine.now()) {
-                lock(&self.pass.undrained).insert(key.clone());
-            }
-            (key, row)
-        };
-        Ok(wanted.into_iter().zip(rows).map(decode).collect())
+fn write_weight(write: &Write) -> usize {
+    match &write.action {
+        Action::Put(item) => item_weight(item),
+        Action::Update(_) | Action::Delete => 0,
     }
+}
 
+impl Fold<'_> {
     /// Works until every input is over. `rows` is what has been read, and is kept current, so that
     /// a row which step after step writes is read only once.
     pub(super) async fn work(
@@ -72,7 +40,7 @@ impl Fold<'_> {
         mut inputs: Vec<Input>,
     ) -> Result<(), Error> {
         let mut backoff = self.pass.engine.settings().conflicts.start();
-        let mut limit = usize::MAX;
+        let (mut limit, mut size) = (usize::MAX, ReadSize::new());
         loop {
             self.close_finished(scope, rows, &mut inputs);
             if inputs.is_empty() {
@@ -80,13 +48,23 @@ impl Fold<'_> {
             }
             self.pass.tally.check(
                 self.pass
-                    .gather(Input::lanes(&mut inputs), Portion::FULL)
+                    .gather(Input::lanes(&mut inputs), Portion::of(Purpose::Gap))
                     .await,
             );
+            let to_read = if let Scope::Streams = scope {
+                READ_WEIGHT
+            } else {
+                1
+            };
+            let (mut lease, mut weight) = (self.pass.budget.steps.reserve(to_read).await, 0);
             if let Scope::Streams = scope {
-                let mut needed = step::rows_needed(self.definition, &inputs);
-                rows.retain(|key, _| needed.remove(key).is_some());
-                rows.extend(self.read_rows(needed, Vec::new()).await?);
+                match self.read_for_step(rows, &inputs, &mut size).await? {
+                    Ok(read) => weight = read,
+                    Err(failure) => {
+                        self.fail_all(scope, &mut inputs, vec![failure]).await?;
+                        continue;
+                    }
+                }
             }
             let rules = Rules {
                 limit,
@@ -94,17 +72,26 @@ impl Fold<'_> {
             };
             let mut step = Step::fold(&rules, rows, &inputs);
             let attempt = match step.writes(&rules, rows, &inputs) {
-                Ok(writes) => self.store(writes).await?,
+                Ok(writes) => {
+                    weight += writes.iter().map(write_weight).sum::<usize>();
+                    lease.resize(weight);
+                    self.store(writes).await?
+                }
                 Err(reason) => Attempt::Unstorable(reason),
             };
             let failures = match (attempt, step.taken.as_slice()) {
                 (Attempt::Stored, _) => {
                     backoff.reset();
                     limit = limit.saturating_mul(2);
-                    self.take_in(step, rows, &mut inputs)
+                    let failures = self.take_in(step, rows, &mut inputs);
+                    if matches!(scope, Scope::Streams) && weight > MAX_KEPT_WEIGHT {
+                        rows.clear();
+                    }
+                    failures
                 }
                 (Attempt::Lost, _) => {
                     self.pass.tally.count(|counts| counts.conflicts += 1);
+                    drop((step, lease));
                     backoff.lost("a row").await?;
                     self.read_again(scope, rows, &mut inputs).await?;
                     continue;
@@ -121,14 +108,7 @@ impl Fold<'_> {
                     continue;
                 }
             };
-            if !failures.is_empty() {
-                self.pass
-                    .read_skips(inputs.iter().map(Input::stream).collect())
-                    .await?;
-            }
-            for (place, sequence, reason) in failures {
-                self.fail(scope, &mut inputs[place], sequence, reason);
-            }
+            self.fail_all(scope, &mut inputs, failures).await?;
         }
     }
 
@@ -178,23 +158,22 @@ impl Fold<'_> {
         rows: &mut RowsByKey,
         inputs: &mut [Input],
     ) -> Result<(), Error> {
-        let stale = std::mem::take(rows)
-            .into_iter()
-            .map(|(key, row)| (key, row.location));
+        let stale = std::mem::take(rows).into_iter();
+        let stale: Vec<_> = stale.map(|(key, row)| (key, row.location)).collect();
         match scope {
-            Scope::Row(_) => *rows = self.read_rows(stale.collect(), Vec::new()).await?,
+            Scope::Row(_) => {
+                *rows = self
+                    .read_rows(&stale, &mut ReadSize::new(), |_| Vec::new())
+                    .await?
+                    .0
+            }
             Scope::Streams => drop(self.pass.read_checkpoints(Input::lanes(inputs)).await?),
         }
         Ok(())
     }
 
-    /// Takes in a step that is now stored. Gives its failures, each with the place of its input.
-    fn take_in(
-        &self,
-        step: Step,
-        rows: &mut RowsByKey,
-        inputs: &mut [Input],
-    ) -> Vec<(usize, Sequence, String)> {
+    /// Takes in a step that is now stored. Gives its failures.
+    fn take_in(&self, step: Step, rows: &mut RowsByKey, inputs: &mut [Input]) -> Vec<InputFailure> {
         self.pass.tally.count(|counts| *counts += step.counts);
         for (row, event, reason) in step.rejections {
             tracing::info!(projection = %self.pass.consumer, row, event, reason = shortened(reason), "event rejected");
@@ -223,18 +202,31 @@ impl Fold<'_> {
         failures
     }
 
-    fn fail(&self, scope: Scope<'_>, input: &mut Input, sequence: Sequence, reason: String) {
-        match &mut input.events {
-            InputEvents::InOrder(lane) => self.pass.fail_unless_skipped(lane, sequence, reason),
-            InputEvents::Latest { stream, candidates } => {
-                self.pass.fail(stream, sequence, reason);
-                // An earlier event may still be the newest that the row can take.
-                candidates.retain(|candidate| candidate.sequence() < sequence);
+    async fn fail_all(
+        &self,
+        scope: Scope<'_>,
+        inputs: &mut [Input],
+        failures: Vec<InputFailure>,
+    ) -> Result<(), Error> {
+        if !failures.is_empty() {
+            self.pass
+                .read_skips(inputs.iter().map(Input::stream).collect())
+                .await?;
+        }
+        for (place, sequence, reason) in failures {
+            match &mut inputs[place].events {
+                InputEvents::InOrder(lane) => self.pass.fail_unless_skipped(lane, sequence, reason),
+                InputEvents::Latest { stream, candidates } => {
+                    self.pass.fail(stream, sequence, reason);
+                    // An earlier event may still be the newest that the row can take.
+                    candidates.retain(|candidate| candidate.sequence() < sequence);
+                }
+            }
+            if let Scope::Row(key) = scope {
+                self.report_row(key, RowOutcome::Failed);
             }
         }
-        if let Scope::Row(key) = scope {
-            self.report_row(key, RowOutcome::Failed);
-        }
+        Ok(())
     }
 
     pub(super) fn report_row(&self, key: &str, outcome: RowOutcome) {

@@ -13,6 +13,13 @@ use crate::deadline::wind_down;
 use crate::pass::{History, SharedEvent};
 use crate::{Consumer, Engine, Error, Feed, Report};
 
+/// The other destinations that get a batch.
+#[derive(PartialEq)]
+enum Neighbours {
+    Fifo,
+    Standard,
+}
+
 struct Delivery {
     /// The event at each place of the batch; `None` for one that is not valid.
     places: Vec<Option<Arc<SharedEvent>>>,
@@ -105,12 +112,60 @@ impl Engine {
     /// Sends a batch to every [FIFO destination](crate::EngineBuilder::ordered), so that each
     /// stream's events first arrive in order and with no hole.
     ///
-    /// An event that a destination can never take parks its stream there and counts as done.
+    /// An event that a destination can never take parks its stream there and counts as done. So does
+    /// one that a destination fails to take twice while another is sound, which must not wait for it.
     pub async fn publish(&self, events: Vec<Event>, deadline: Instant) -> Report {
+        self.publish_with(events, Neighbours::Fifo, deadline).await
+    }
+
+    /// As [`publish`](Self::publish), where the same batch also goes to a standard destination. That
+    /// would get every event again for as long as the batch is handed back.
+    pub async fn publish_beside_standard(&self, events: Vec<Event>, deadline: Instant) -> Report {
+        self.publish_with(events, Neighbours::Standard, deadline)
+            .await
+    }
+
+    async fn publish_with(
+        &self,
+        events: Vec<Event>,
+        neighbours: Neighbours,
+        deadline: Instant,
+    ) -> Report {
         let follower = Follower::new(self);
         let consumers = follower.follow_all(self.ordered.iter().map(|sink| sink.consumer()));
         let delivery = Delivery::new(events, &follower.as_stored);
-        delivery.run(&consumers, deadline).await;
+        let has_standard = neighbours == Neighbours::Standard;
+        // A whole batch may need notes, which takes longer than winding down.
+        let for_notes = deadline.saturating_duration_since(Instant::now()) / 4;
+        let has_others = has_standard || consumers.len() > 1;
+        delivery
+            .run(
+                &consumers,
+                if has_others {
+                    deadline - for_notes
+                } else {
+                    deadline
+                },
+            )
+            .await;
+        let is_sound = |it: &Following<'_>| {
+            delivery
+                .events
+                .iter()
+                .all(|event| it.pass.may_acknowledge(event.stream()))
+        };
+        if has_standard || consumers.iter().any(is_sound) {
+            for Following { pass, .. } in &consumers {
+                let reason = format!(
+                    "the destination has fallen behind: {}",
+                    pass.tally.first_error()
+                );
+                for event in &delivery.events {
+                    pass.defer(event.stream(), event.sequence(), &reason);
+                }
+            }
+            join_all(Vec::from_iter(consumers.iter().map(|it| it.park(deadline)))).await;
+        }
         delivery.report(&follower, &consumers)
     }
 }

@@ -3,7 +3,7 @@
 //! | Word | Meaning |
 //! | --- | --- |
 //! | consumer | A version of a projection, or a FIFO destination. It keeps a checkpoint for each stream. |
-//! | follower | What one invocation shares among its consumers: the history. |
+//! | follower | What one invocation shares among its consumers: the history and the memory [budget](crate::budget). |
 //! | history | The events at hand: those that were delivered, and those lately read from the log. |
 //! | pass | One consumer's work in a follower. It knows what is still *open* and what has failed. |
 //! | lane | One stream's way from a checkpoint to a target, with the next events queued. |
@@ -25,19 +25,24 @@
 mod catch_up;
 mod delivery;
 mod retry;
+mod skip;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::FutureExt;
 use tokio::time::Instant;
 
 pub use self::catch_up::{Progress, Span};
+pub(crate) use self::retry::{Retried, Retry};
+use crate::budget::Budget;
 use crate::deadline::{by, wind_down};
 use crate::definition::Definition;
 use crate::engine::OrderedSink;
 use crate::fold::Fold;
 use crate::mutex::lock;
-use crate::pass::{History, Lane, Pass, Portion, SharedEvent};
+use crate::outbox::Drainer;
+use crate::pass::{History, Lane, Pass, Portion, Purpose, SharedEvent};
 use crate::publish::Publishing;
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
@@ -47,12 +52,14 @@ pub(crate) struct Follower<'a> {
     upcast: Arc<History<'a>>,
     /// For destinations, which get events as they were stored.
     as_stored: Arc<History<'a>>,
+    budget: Arc<Budget>,
 }
 
 /// A pass, with the code that handles its consumer's events.
 pub(crate) struct Following<'a> {
     pub(crate) pass: Pass<'a>,
     role: Role<'a>,
+    has_waited_in_vain: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -63,11 +70,18 @@ enum Role<'a> {
 
 impl<'a> Follower<'a> {
     pub(crate) fn new(engine: &'a Engine) -> Self {
-        let history = |upcasters| Arc::new(History::new(&**engine.log(), upcasters));
+        Self::within(engine, engine.memory)
+    }
+
+    pub(crate) fn within(engine: &'a Engine, bytes: usize) -> Self {
+        let budget = Arc::new(Budget::new(bytes));
+        let history =
+            |upcasters| Arc::new(History::new(&**engine.log(), upcasters, budget.history));
         Self {
             engine,
             upcast: history(Some(engine.application().upcasters())),
             as_stored: history(None),
+            budget,
         }
     }
 
@@ -77,7 +91,12 @@ impl<'a> Follower<'a> {
             Consumer::Projection { .. } => &self.upcast,
             Consumer::Publisher { .. } => &self.as_stored,
         };
-        Pass::new(self.engine, consumer, Arc::clone(history))
+        Pass::new(
+            self.engine,
+            consumer,
+            Arc::clone(history),
+            Arc::clone(&self.budget),
+        )
     }
 
     pub(crate) fn follow(&self, consumer: &Consumer) -> Result<Following<'a>, Error> {
@@ -93,6 +112,7 @@ impl<'a> Follower<'a> {
         Ok(Following {
             pass: self.pass(consumer.clone()),
             role,
+            has_waited_in_vain: false.into(),
         })
     }
 
@@ -147,7 +167,7 @@ impl Following<'_> {
         let (pass, stop) = (&self.pass, wind_down(deadline));
         let portion = Portion {
             events: most,
-            ..Portion::FULL
+            ..Portion::of(Purpose::Fold)
         };
         let gathered = by(stop, pass.gather(lanes.iter_mut().collect(), portion)).await;
         if gathered
@@ -166,7 +186,7 @@ impl Following<'_> {
             }
         }
         let events: Vec<_> = lanes.iter().flat_map(Lane::events).cloned().collect();
-        self.handle(&events, stop).await;
+        pass.history.hold(&events, self.handle(&events, stop)).await;
         // Only counts are reported, so a long stream's rows must not pile up.
         pass.tally.with(|report| report.rows.clear());
         self.drain(deadline).await;
@@ -185,7 +205,13 @@ impl Following<'_> {
         let (pass, keys) = (&self.pass, std::mem::take(&mut *lock(&self.pass.undrained)));
         if let Role::Fold(definition) = self.role {
             let rows = keys.iter().map(|key| definition.row_id(key)).collect();
-            pass.engine.drain_fresh(rows, deadline, &pass.tally).await;
+            let drainer = Drainer::new(pass.engine, &pass.tally, pass.budget.effects.clone());
+            // Waiting for a destination that hangs after every round would leave no time for folding.
+            if !self.has_waited_in_vain.load(Ordering::Relaxed)
+                && !drainer.drain_fresh(rows, deadline).await
+            {
+                self.has_waited_in_vain.store(true, Ordering::Relaxed);
+            }
         }
     }
 }

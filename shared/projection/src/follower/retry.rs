@@ -1,23 +1,28 @@
-//! Retrying parked streams, and skipping the events that they fail at.
+//! Retrying parked streams, many at a time.
 
-use foldstream_log::{EntityId, ErrorKind as LogErrorKind, Sequence};
+use std::collections::BTreeMap;
+
+use foldstream_log::{EntityId, Sequence};
 use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::{Follower, Following};
 use crate::deadline::{by, wind_down};
-use crate::format::note::Skips;
 use crate::format::sweep::due_after_failures;
 use crate::pass::Lane;
 use crate::store::Written;
+use crate::store::limits::MAX_ACTIONS;
 use crate::{Consumer, Engine, Error, Failure, Note};
+
+/// A note is moved up once this many of its events are handled, so a retry that is killed keeps them.
+const EVENTS_PER_SAVE: i64 = 500;
 
 /// Where a parked stream stands after a retry.
 pub(crate) enum Retried {
     Healed,
     /// It fails again, as this note says.
     Failed(Note),
-    /// The retry was stopped, or more was parked behind it meanwhile. This is left.
+    /// The retry was paused, or more was parked behind it meanwhile. This is left.
     Unfinished(Note),
 }
 
@@ -43,42 +48,116 @@ fn remainder(
     }
 }
 
+/// A note that is being retried.
+pub(crate) struct Retry {
+    /// As it was before this retry.
+    found: Note,
+    /// As it was last read or written.
+    stored: Note,
+    /// When it is due if the stream fails again.
+    next_due: i64,
+    result: Option<Result<Retried, Error>>,
+}
+
+impl Retry {
+    fn new(engine: &Engine, note: Note) -> Self {
+        let failures = note.retries.saturating_add(2);
+        let next_due = due_after_failures(engine.settings().notes, failures, engine.now());
+        Self {
+            found: note.clone(),
+            stored: note,
+            next_due,
+            result: None,
+        }
+    }
+
+    /// Counts the retry as failed before it starts, so that an event which kills the process backs
+    /// off and does not kill every sweep. `None` if the note has been retried or cleared meanwhile.
+    pub(crate) async fn counted(engine: &Engine, note: Note) -> Result<Option<Self>, Error> {
+        let mut retry = Self::new(engine, note);
+        let mut counted = retry.stored.clone();
+        retry.count_failure(&mut counted);
+        if engine.write(counted.put()).await? == Written::Refused {
+            // A delivery has widened it, which is no reason to wait, or the write was repeated.
+            let current = engine.note(&counted.consumer, &counted.stream).await?;
+            let is_ours = |it: &Note| it.due == retry.found.due || it.revision == counted.revision;
+            let Some(current) = current.filter(is_ours) else {
+                return Ok(None);
+            };
+            (retry.found.from, retry.found.through) = (current.from, current.through);
+            counted = current;
+        }
+        retry.stored = counted;
+        Ok(Some(retry))
+    }
+
+    fn count_failure(&self, note: &mut Note) {
+        (note.retries, note.due) = (self.found.retries.saturating_add(1), self.next_due);
+    }
+}
+
 impl Following<'_> {
     /// Catches up over the notes, which are this consumer's and for distinct streams, and stores
-    /// what is left of each. Nothing else clears a note that is in use.
+    /// what is left of each. Nothing else clears a note that is in use. No round starts after `pause`.
     pub(crate) async fn retry(
         &self,
-        notes: Vec<Note>,
+        mut retries: Vec<Retry>,
+        pause: Instant,
         deadline: Instant,
     ) -> Vec<Result<Retried, Error>> {
-        let stop = wind_down(deadline);
-        let lane = |note: &Note| Lane::new(note.stream.clone(), note.from.previous(), note.through);
-        let mut lanes: Vec<_> = notes.iter().map(lane).collect();
-        if self
-            .pass
+        let (pass, stop) = (&self.pass, wind_down(deadline));
+        let lane = |Retry { found, .. }: &Retry| {
+            Lane::new(found.stream.clone(), found.from.previous(), found.through)
+        };
+        let mut lanes: Vec<_> = retries.iter().map(lane).collect();
+        if pass
             .tally
             .check(self.start(&mut lanes, stop).await)
             .is_none()
         {
             lanes.iter_mut().for_each(Lane::stall);
         }
-        while !lanes.iter().all(Lane::is_over) {
+        while retries.iter().any(|retry| retry.result.is_none()) {
             self.round(&mut lanes, usize::MAX, stop).await;
+            let is_paused = Instant::now() >= pause;
+            let mut saves = Vec::new();
+            for (retry, lane) in retries
+                .iter_mut()
+                .zip(&lanes)
+                .filter(|(it, _)| it.result.is_none())
+            {
+                let is_last = is_paused || lane.is_over();
+                if is_last || lane.at.get() - retry.stored.from.get() >= EVENTS_PER_SAVE {
+                    saves.push(async move {
+                        let saved = by(deadline, self.save_note(retry, lane, is_last)).await;
+                        retry.result = match saved {
+                            Ok(Retried::Unfinished(_)) if lane.is_stalled() => {
+                                Some(Err(pass.tally.first_error()))
+                            }
+                            saved => is_last.then_some(saved),
+                        };
+                    });
+                }
+            }
+            stream::iter(saves)
+                .buffer_unordered(pass.engine.settings().concurrency)
+                .count()
+                .await;
         }
-        let saves = notes.into_iter().zip(&lanes);
-        let saves: Vec<_> = saves
-            .map(|(note, lane)| by(deadline, self.save_note(note, lane)))
-            .collect();
-        stream::iter(saves)
-            .buffered(self.pass.engine.settings().concurrency)
+        retries
+            .into_iter()
+            .filter_map(|retry| retry.result)
             .collect()
-            .await
     }
 
     /// Takes what `lane` has handled off its note.
-    async fn save_note(&self, mut note: Note, lane: &Lane) -> Result<Retried, Error> {
-        let (engine, start, retries) =
-            (self.pass.engine, note.from, note.retries.saturating_add(1));
+    async fn save_note(
+        &self,
+        retry: &mut Retry,
+        lane: &Lane,
+        is_last: bool,
+    ) -> Result<Retried, Error> {
+        let engine = self.pass.engine;
         // A failure counts only if all before it is done.
         let failure = self
             .pass
@@ -86,28 +165,39 @@ impl Following<'_> {
             .filter(|_| !lane.is_stalled());
         let mut backoff = engine.settings().conflicts.start();
         loop {
-            let mut retried = remainder(note.clone(), start, lane.at, failure.clone());
-            let write = match &mut retried {
-                Retried::Healed => note.clear(),
-                Retried::Failed(left) => {
-                    let policy = engine.settings().notes;
-                    left.retries = retries;
-                    left.due = due_after_failures(policy, retries.saturating_add(1), engine.now());
-                    left.put()
+            let (found, stored) = (&retry.found, &retry.stored);
+            let mut retried = remainder(stored.clone(), found.from, lane.at, failure.clone());
+            match &mut retried {
+                Retried::Failed(left) => retry.count_failure(left),
+                // It has not failed after all. It goes behind the notes that are due already.
+                Retried::Unfinished(left) if is_last => {
+                    (left.retries, left.due) =
+                        (found.retries, found.due.max(engine.now().as_millisecond()));
                 }
-                Retried::Unfinished(left) if *left == note => return Ok(retried),
-                Retried::Unfinished(left) => left.put(),
+                Retried::Unfinished(_) | Retried::Healed => {}
+            }
+            let write = match &mut retried {
+                Retried::Healed => stored.clear(),
+                Retried::Failed(left) | Retried::Unfinished(left) if left == stored => {
+                    return Ok(retried);
+                }
+                Retried::Failed(left) | Retried::Unfinished(left) => left.put(),
             };
             if engine.write(write).await? != Written::Refused {
-                if let Retried::Healed = retried {
-                    tracing::info!(consumer = %note.consumer, stream = note.stream.as_str(), "stream healed");
-                    self.pass.tally.count(|counts| counts.healed += 1);
+                match &retried {
+                    Retried::Healed => {
+                        tracing::info!(consumer = %found.consumer, stream = found.stream.as_str(), "stream healed");
+                        self.pass.tally.count(|counts| counts.healed += 1);
+                    }
+                    Retried::Failed(left) | Retried::Unfinished(left) => {
+                        retry.stored = left.clone()
+                    }
                 }
                 return Ok(retried);
             }
             backoff.lost("the note").await?;
-            match engine.note(&note.consumer, &note.stream).await? {
-                Some(current) => note = current,
+            match engine.note(&found.consumer, &found.stream).await? {
+                Some(current) => retry.stored = current,
                 None => return Ok(Retried::Healed),
             }
         }
@@ -136,71 +226,87 @@ impl Engine {
     ///
     /// If an outage or the deadline stopped it, or this engine does not run the note's consumer.
     pub async fn retry(&self, note: &Note, deadline: Instant) -> Result<Option<Note>, Error> {
-        let mut backoff = self.settings().conflicts.start();
-        while let Some(note) = by(deadline, self.note(&note.consumer, &note.stream)).await? {
-            let following = Follower::new(self).follow(&note.consumer)?;
-            match following.retry(vec![note], deadline).await.remove(0)? {
-                Retried::Healed => break,
-                Retried::Failed(note) => return Ok(Some(note)),
-                Retried::Unfinished(_) => match following.pass.tally.take().errors.pop() {
-                    Some(error) => return Err(error),
-                    None => by(deadline, backoff.lost("the note")).await?,
-                },
-            }
-        }
-        Ok(None)
-    }
-
-    /// Passes over the event at `note.from` for good, or over the whole hole that starts there, and
-    /// retries the rest. The skip is recorded, and rebuilds of this version honour it.
-    ///
-    /// It retries first, and skips nothing unless the stream still fails at `note.from`.
-    ///
-    /// # Errors
-    ///
-    /// As [`retry`](Self::retry).
-    pub async fn skip(&self, note: &Note, deadline: Instant) -> Result<Option<Note>, Error> {
-        match self.retry(note, deadline).await? {
-            Some(current) if current.from == note.from => {
-                by(deadline, self.record_skip(&current)).await?;
-                self.retry(&current, deadline).await
-            }
-            moved => Ok(moved),
-        }
-    }
-
-    async fn record_skip(&self, note: &Note) -> Result<(), Error> {
-        let head = self.log().head(&note.stream).await?;
-        if note.from > head {
-            // The log never had what was delivered. A skip would swallow the real events to come.
-            return self.write(note.clear()).await.map(drop);
-        }
-        let through = match self
-            .log()
-            .read_page(&note.stream, note.from.previous(), Some(head), 1)
+        self.retry_each(std::slice::from_ref(note), deadline)
             .await
-        {
-            Ok(page) => page
-                .events
-                .first()
-                .map_or(head, |next| next.sequence.previous().max(note.from)),
-            Err(error) if error.kind() == LogErrorKind::InvalidRecord => note.from,
-            Err(error) => return Err(error.into()),
-        };
-        let mut backoff = self.settings().conflicts.start();
-        loop {
-            let skips = Skips::decode(
-                self.get_one(Skips::key(&note.consumer, &note.stream))
-                    .await?
-                    .as_ref(),
-            )?;
-            if skips.covering(note.from).is_some() {
-                tracing::warn!(consumer = %note.consumer, stream = note.stream.as_str(), from = note.from.get(), through = through.get(), "events skipped");
-                return Ok(());
-            }
-            if self.write(skips.add(note, through, self.now())).await? == Written::Refused {
-                backoff.lost("the record of skips").await?;
+            .remove(0)
+    }
+
+    /// As [`retry`](Self::retry) for each note, with the answers in their order. The streams share
+    /// reads and writes, so this is many times faster.
+    pub async fn retry_each(
+        &self,
+        notes: &[Note],
+        deadline: Instant,
+    ) -> Vec<Result<Option<Note>, Error>> {
+        let name = |note: &Note| (note.consumer.clone(), note.stream.clone());
+        let mut results: BTreeMap<_, _> = notes.iter().map(|note| (name(note), Ok(None))).collect();
+        let (names, follower) = (Vec::from_iter(results.keys().cloned()), Follower::new(self));
+        let by_consumer = names.chunk_by(|a, b| a.0 == b.0);
+        for batch in Vec::from_iter(by_consumer.flat_map(|names| names.chunks(MAX_ACTIONS))) {
+            let (mut left, mut backoff) = (batch.to_vec(), self.settings().conflicts.start());
+            // More may be parked behind a note while it is retried; that needs a retry of its own.
+            while !left.is_empty() {
+                let retried = follower.retry_afresh(&left, deadline).await;
+                let retried = retried.unwrap_or_else(|error| {
+                    Vec::from_iter(left.iter().map(|_| Err(error.clone())))
+                });
+                for (name, retried) in std::mem::take(&mut left).into_iter().zip(retried) {
+                    match retried {
+                        Ok(Retried::Healed) => {}
+                        Ok(Retried::Failed(note)) => drop(results.insert(name, Ok(Some(note)))),
+                        Ok(Retried::Unfinished(_)) => left.push(name),
+                        Err(error) => drop(results.insert(name, Err(error))),
+                    }
+                }
+                if !left.is_empty()
+                    && let Err(error) = by(deadline, backoff.lost("the note")).await
+                {
+                    results.extend(left.drain(..).map(|name| (name, Err(error.clone()))));
+                }
             }
         }
+        notes
+            .iter()
+            .map(|note| results[&name(note)].clone())
+            .collect()
+    }
+}
+
+impl Follower<'_> {
+    /// Reads one consumer's notes on these streams, and retries those that are still there.
+    async fn retry_afresh(
+        &self,
+        names: &[(Consumer, EntityId)],
+        deadline: Instant,
+    ) -> Result<Vec<Result<Retried, Error>>, Error> {
+        let keys: Vec<_> = names
+            .iter()
+            .map(|(consumer, stream)| Note::key(consumer, stream))
+            .collect();
+        let items = by(deadline, self.engine.get(&keys)).await?;
+        let notes: Vec<_> = items
+            .iter()
+            .map(|item| item.as_ref().map(Note::decode).transpose())
+            .collect();
+        let retries = notes
+            .iter()
+            .flatten()
+            .flatten()
+            .map(|note| Retry::new(self.engine, note.clone()));
+        let retries: Vec<_> = retries.collect();
+        let mut results = Vec::new().into_iter();
+        if !retries.is_empty() {
+            results = self
+                .follow(&names[0].0)?
+                .retry(retries, deadline, deadline)
+                .await
+                .into_iter();
+        }
+        let result = |note: Result<Option<Note>, Error>| {
+            note?
+                .and_then(|_| results.next())
+                .unwrap_or(Ok(Retried::Healed))
+        };
+        Ok(notes.into_iter().map(result).collect())
     }
 }

@@ -170,24 +170,41 @@ impl Outbox {
         }
     }
 
-    /// Takes the outbox if it is due. A claim whose reply was lost can be made again.
+    /// Takes the outbox if it is due and free. A claim whose reply was lost can be made again.
     pub(crate) fn claim(&self, token: &str, now: Timestamp, until: i64) -> Write {
         let due = Condition::AtMost(sweep::DUE.into(), now.as_millisecond());
+        let free = Condition::All(vec![due, Condition::Absent(CLAIM.into())]);
         self.update(
             vec![set(CLAIM, text(token)), set(sweep::DUE, number(until))],
-            Condition::Any(vec![due, held(token)]),
+            Condition::Any(vec![free, held(token)]),
         )
     }
 
-    /// Records delivery. It needs no claim: what was delivered stays delivered.
-    pub(crate) fn record(&self, sent: i64, retired: i64) -> Write {
-        let edits = vec![
+    /// Records delivery, under whatever `claim` the outbox now has: what was delivered stays
+    /// delivered. With none, any backoff or parking was for an effect that is now sent, and ends.
+    pub(crate) fn record(
+        &self,
+        sent: i64,
+        retired: i64,
+        claim: Option<&str>,
+        now: Timestamp,
+    ) -> Write {
+        let mut edits = vec![
             set(SENT, number(sent)),
             set(RETIRED, number(retired)),
             remove(ATTEMPTS),
             remove(REASON),
         ];
-        self.update(edits, Condition::AtMost(SENT.into(), sent - 1))
+        edits.extend(
+            claim
+                .is_none()
+                .then(|| set(sweep::DUE, number(now.as_millisecond()))),
+        );
+        let guards = vec![
+            Condition::AtMost(SENT.into(), sent - 1),
+            unchanged(CLAIM, claim.map(text)),
+        ];
+        self.update(edits, Condition::All(guards))
     }
 
     /// Leaves the sweep, unless effects were added after `last`.
@@ -207,20 +224,31 @@ impl Outbox {
         )
     }
 
-    /// Gives the outbox back with work left, and the failure that stopped it, if one did.
-    pub(crate) fn release(&self, token: &str, due: i64, failure: Option<(u32, &str)>) -> Write {
-        let mut edits = vec![remove(CLAIM), set(sweep::DUE, number(due))];
-        if let Some((attempts, reason)) = failure {
-            edits.extend([set(ATTEMPTS, number(attempts)), set(REASON, text(reason))]);
-        }
-        self.update(edits, held(token))
+    /// Gives the outbox back with work left, which is due at once.
+    pub(crate) fn release(&self, token: &str, now: Timestamp) -> Write {
+        let due = set(sweep::DUE, number(now.as_millisecond()));
+        self.update(vec![remove(CLAIM), due], held(token))
     }
 
-    /// Makes an unclaimed outbox that is as it was read due now, with fresh attempts. With `skip`,
+    /// Gives the outbox back with one more failed attempt at the next effect of `head`, unless
+    /// another drainer has delivered that meanwhile.
+    pub(crate) fn fail(&self, token: &str, head: &Head, due: i64, reason: &str) -> Write {
+        let edits = vec![
+            remove(CLAIM),
+            set(sweep::DUE, number(due)),
+            set(ATTEMPTS, number(head.attempts.saturating_add(1))),
+            set(REASON, text(reason)),
+        ];
+        let unsent = Condition::Equal(SENT.into(), number(head.sent));
+        self.update(edits, Condition::All(vec![held(token), unsent]))
+    }
+
+    /// Makes an outbox that is as it was read free and due, with fresh attempts. With `skip`,
     /// its next effect counts as sent.
     pub(crate) fn revive(&self, read: &Head, due: i64, skip: bool) -> Write {
         let mut edits = vec![
             set(sweep::DUE, number(due)),
+            remove(CLAIM),
             remove(ATTEMPTS),
             remove(REASON),
         ];
@@ -228,7 +256,7 @@ impl Outbox {
             edits.push(set(SENT, number(read.sent + 1)));
         }
         let guards = vec![
-            Condition::Absent(CLAIM.into()),
+            unchanged(CLAIM, read.claim.as_deref().map(text)),
             Condition::Equal(SENT.into(), number(read.sent)),
             unchanged(sweep::DUE, read.due.map(number)),
         ];

@@ -34,6 +34,7 @@ impl Engine {
         dry.clock = Arc::clone(&self.clock);
         (dry.live_from, dry.outbox_table) = (self.live_from, self.outbox_table.clone());
         (dry.ordered, dry.is_dry) = (self.ordered.clone(), true);
+        dry.memory = self.memory;
         dry
     }
 

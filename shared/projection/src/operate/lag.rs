@@ -8,8 +8,9 @@ use super::{Finding, FindingKind};
 use crate::definition::Definition;
 use crate::fold::Fold;
 use crate::follower::Follower;
-use crate::pass::{Lane, Portion, Reading, SharedEvent};
+use crate::pass::{Lane, Portion, Purpose, Reading, SharedEvent};
 use crate::store::Key;
+use crate::store::reads::ReadSize;
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
 /// How many of a stream's last events a probe looks at.
@@ -41,11 +42,15 @@ impl Expected {
         self.0.len()
     }
 
-    pub(super) fn rows(&self) -> BTreeMap<String, Key> {
-        self.0
+    /// The distinct rows, in order.
+    pub(super) fn rows(&self) -> Vec<(String, Key)> {
+        let rows = self
+            .0
             .iter()
-            .map(|((key, _), (location, ..))| (key.clone(), location.clone()))
-            .collect()
+            .map(|((key, _), (location, ..))| (key.clone(), location.clone()));
+        let mut rows: Vec<_> = rows.collect();
+        rows.dedup();
+        rows
     }
 
     pub(super) fn extend(&mut self, later: Self) {
@@ -58,22 +63,21 @@ impl Expected {
         engine: &Engine,
         definition: &Definition,
     ) -> Result<Vec<Finding>, Error> {
+        let (wanted, mut size, mut done) = (self.rows(), ReadSize::new(), 0);
         let (mut rest, mut findings) = (
             std::mem::take(&mut self.0).into_iter().peekable(),
             Vec::new(),
         );
-        while rest.peek().is_some() {
-            let part: Vec<_> = rest.by_ref().take(100).collect();
+        while done < wanted.len() {
             let pass = Follower::new(engine).pass(definition.consumer());
             let fold = Fold::new(&pass, definition);
-            let rows = fold
-                .read_rows(
-                    part.iter()
-                        .map(|((key, _), (location, ..))| (key.clone(), location.clone()))
-                        .collect(),
-                    Vec::new(),
-                )
+            let (rows, _) = fold
+                .read_rows(&wanted[done..], &mut size, |_| Vec::new())
                 .await?;
+            done += rows.len();
+            let part = Vec::from_iter(std::iter::from_fn(|| {
+                rest.next_if(|((key, _), _)| rows.contains_key(key))
+            }));
             let mut lanes: Vec<_> = part
                 .iter()
                 .map(|((_, stream), (_, last, _))| Lane::new(stream.clone(), Sequence::ZERO, *last))
@@ -155,7 +159,7 @@ impl Engine {
             .collect();
         let mut expected = Expected::default();
         while !lanes.iter().all(Lane::is_over) {
-            pass.gather(lanes.iter_mut().collect(), Portion::FULL)
+            pass.gather(lanes.iter_mut().collect(), Portion::of(Purpose::Fold))
                 .await?;
             for event in lanes.iter().flat_map(Lane::unskipped_events) {
                 expected.add(definition, event, |_| true);

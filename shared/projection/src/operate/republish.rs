@@ -1,6 +1,6 @@
 //! Sending events again, from the log.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use super::{Job, Totals};
 use crate::deadline::by;
 use crate::follower::{Follower, Following};
 use crate::format::keys;
-use crate::pass::{Gap, Lane, Portion, SharedEvent};
+use crate::pass::{Gap, Lane, Portion, Purpose, SharedEvent};
 use crate::publish::message;
 use crate::{Consumer, EffectWindow, Engine, Error, ErrorKind};
 
@@ -170,7 +170,7 @@ impl Republish {
         while !lanes.iter().all(Lane::is_over) {
             let portion = Portion {
                 events: worker.next_round().await?,
-                ..Portion::FULL
+                ..Portion::of(Purpose::Send)
             };
             by(
                 worker.stop,
@@ -183,10 +183,13 @@ impl Republish {
                 ..Totals::default()
             };
             events.retain(|it| is_selected(&it.event));
-            if let Ok(ordered) = follower.follow(&consumer) {
-                events = publish_first(&ordered, events, worker, &mut totals).await?;
+            match follower.follow(&consumer) {
+                Ok(ordered) => {
+                    let send = self.send_in_order(&ordered, lanes, &events, worker, &mut totals);
+                    pass.history.hold(&events, send).await?
+                }
+                Err(_) => self.send(engine, &events, worker, &mut totals).await?,
             }
-            self.send(engine, &events, worker, &mut totals).await?;
             for lane in lanes.iter_mut() {
                 if let Some((sequence, Gap::Broken(reason))) = lane.gap() {
                     refuse(&format!("{}:{sequence}", lane.stream), reason, &mut totals);
@@ -195,6 +198,68 @@ impl Republish {
             }
             worker.end_round(lanes, totals).await?;
         }
+        Ok(())
+    }
+
+    /// Sends the `selected` events of the round in `lanes` to one of the engine's own FIFO
+    /// destinations. Its publisher sends those that it has not yet sent, and all before them, so that
+    /// no hole opens. But it passes over what lies before `LIVE_FROM`, which must arrive first.
+    async fn send_in_order(
+        &self,
+        ordered: &Following<'_>,
+        lanes: &[Lane],
+        selected: &[Arc<SharedEvent>],
+        worker: &SegmentWorker<'_>,
+        totals: &mut Totals,
+    ) -> Result<(), Error> {
+        let (pass, engine) = (&ordered.pass, ordered.pass.engine);
+        let streams: Vec<_> = selected.chunk_by(|a, b| a.stream() == b.stream()).collect();
+        let mut wanted: Vec<_> = streams.iter().copied().map(Lane::for_delivered).collect();
+        wanted
+            .iter()
+            .for_each(|lane| pass.park_on_failure(&lane.stream, lane.target));
+        let checkpoints = by(
+            worker.stop,
+            pass.read_checkpoints(wanted.iter_mut().collect()),
+        )
+        .await?;
+        let is_history = |it: &&Arc<SharedEvent>| it.event.time() < engine.live_from;
+        let (mut first, mut last) = (Vec::new(), Vec::new());
+        for (events, checkpoint) in streams.into_iter().zip(checkpoints) {
+            let lane = lanes
+                .iter()
+                .filter(|lane| lane.stream == *events[0].stream());
+            let unsent = lane
+                .flat_map(Lane::events)
+                .filter(|it| it.sequence() > checkpoint.sequence);
+            let history = unsent
+                .take_while(is_history)
+                .last()
+                .filter(|_| checkpoint.waiting);
+            let through = history.map_or(checkpoint.sequence, |it| it.sequence());
+            let ours: Vec<_> = events
+                .iter()
+                .filter(|it| it.sequence() <= through)
+                .collect();
+            let list = if ours.iter().any(is_history) {
+                &mut first
+            } else {
+                &mut last
+            };
+            list.extend(ours.into_iter().cloned());
+        }
+        // An earlier round may have held the stream's first live event, which must not be overtaken.
+        publish(ordered, &first, worker).await?;
+        first.retain(|it| {
+            pass.failure(it.stream())
+                .is_none_or(|failure| it.sequence() < failure.sequence)
+        });
+        self.send(engine, &first, worker, totals).await?;
+        publish(ordered, selected, worker).await?;
+        self.send(engine, &last, worker, totals).await?;
+        let counts = pass.tally.take().counts;
+        totals.published += counts.published;
+        totals.failed += counts.parked;
         Ok(())
     }
 
@@ -250,36 +315,19 @@ fn refuse(event: &str, reason: &str, totals: &mut Totals) {
     totals.failed += 1;
 }
 
-/// Has the ordered publisher send those of `events` that it has not yet sent, and all before them,
-/// so that republishing cannot open a hole. Gives the rest, which are to be sent again.
-async fn publish_first(
+/// Has the ordered publisher get through `events`, or park their streams.
+async fn publish(
     ordered: &Following<'_>,
-    mut events: Vec<Arc<SharedEvent>>,
+    events: &[Arc<SharedEvent>],
     worker: &SegmentWorker<'_>,
-    totals: &mut Totals,
-) -> Result<Vec<Arc<SharedEvent>>, Error> {
-    let pass = &ordered.pass;
-    let streams = events.chunk_by(|a, b| a.stream() == b.stream());
-    let mut lanes: Vec<_> = streams.map(Lane::for_delivered).collect();
-    lanes
-        .iter()
-        .for_each(|lane| pass.park_on_failure(&lane.stream, lane.target));
-    by(
-        worker.stop,
-        pass.read_checkpoints(lanes.iter_mut().collect()),
-    )
-    .await?;
-    ordered.handle(&events, worker.stop).await;
+) -> Result<(), Error> {
+    ordered.handle(events, worker.stop).await;
     ordered.park(worker.deadline).await;
-    if !lanes.iter().all(|lane| pass.may_acknowledge(&lane.stream)) {
-        return Err(pass.tally.first_error());
+    match events
+        .iter()
+        .all(|it| ordered.pass.may_acknowledge(it.stream()))
+    {
+        true => Ok(()),
+        false => Err(ordered.pass.tally.first_error()),
     }
-    let counts = pass.tally.take().counts;
-    totals.published += counts.published;
-    totals.failed += counts.parked;
-    let sent: BTreeMap<_, _> = lanes.iter().map(|lane| (&lane.stream, lane.at)).collect();
-    // The ordered publisher passes over what lies before `LIVE_FROM`, but here it was asked for.
-    events
-        .retain(|it| it.sequence() <= sent[it.stream()] || it.event.time() < pass.engine.live_from);
-    Ok(events)
 }

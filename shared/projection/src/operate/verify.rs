@@ -20,7 +20,8 @@ use crate::follower::Follower;
 use crate::format::keys;
 use crate::format::row::{self, Row};
 use crate::mutex::lock;
-use crate::pass::{Lane, Portion, Reading};
+use crate::pass::{Lane, Portion, Purpose, Reading};
+use crate::store::reads::ReadSize;
 use crate::store::{Item, Scan};
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
@@ -318,7 +319,7 @@ impl Verifier<'_> {
             refolded.aim(&pass, &mut lanes, awaited.is_some()).await?;
         }
         while !lanes.iter().all(Lane::is_over) {
-            pass.gather(lanes.iter_mut().collect(), Portion::FULL)
+            pass.gather(lanes.iter_mut().collect(), Portion::of(Purpose::Fold))
                 .await?;
             let (mut expected, mut failures) = (Expected::default(), Vec::new());
             for shared in lanes.iter().flat_map(Lane::unskipped_events) {
@@ -373,17 +374,19 @@ impl Verifier<'_> {
         if self.definition.adoption.is_none() || self.definition.placement != Placement::InRow {
             return Ok(());
         }
-        let rows = fold
-            .read_rows(expected.rows(), Vec::new())
-            .await?
-            .into_values();
-        self.compare_rows(
-            rows.filter(|row| {
+        let (wanted, mut size, mut done) = (expected.rows(), ReadSize::new(), 0);
+        while done < wanted.len() {
+            let (rows, _) = fold
+                .read_rows(&wanted[done..], &mut size, |_| Vec::new())
+                .await?;
+            done += rows.len();
+            let is_legacy = |row: &Row| {
                 row.changed.is_none() && row.removed.is_none() && !row.checkpoints.is_empty()
-            })
-            .collect(),
-        )
-        .await
+            };
+            self.compare_rows(rows.into_values().filter(is_legacy).collect())
+                .await?;
+        }
+        Ok(())
     }
 
     async fn await_events(&self, awaited: &mut Expected) -> Result<(), Error> {

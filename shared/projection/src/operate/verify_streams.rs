@@ -17,6 +17,7 @@ use crate::follower::Follower;
 use crate::format::row::Row;
 use crate::pass::{Lane, Pass, SharedEvent};
 use crate::store::Key;
+use crate::store::reads::ReadSize;
 
 /// A row that changes during every one of these walks is counted as busy.
 const WALKS: usize = 5;
@@ -143,16 +144,15 @@ impl Verifier<'_> {
     ) -> Result<BTreeMap<String, Doubt>, Error> {
         let pass = Follower::new(self.engine).pass(self.definition.consumer());
         let fold = Fold::new(&pass, self.definition);
-        let (mut rest, mut left) = (doubts.into_iter().peekable(), BTreeMap::new());
-        while rest.peek().is_some() {
-            let part: BTreeMap<_, _> = rest.by_ref().take(100).collect();
-            let wanted = part
-                .iter()
-                .map(|(key, doubt)| (key.clone(), doubt.location.clone()))
-                .collect();
-            let mut judged = 0;
-            let rows = fold.read_rows(wanted, Vec::new()).await?.into_values();
-            for ((key, mut doubt), stored) in part.into_iter().zip(rows) {
+        let wanted: Vec<_> = doubts
+            .iter()
+            .map(|(key, doubt)| (key.clone(), doubt.location.clone()))
+            .collect();
+        let (mut rest, mut left, mut size) = (doubts.into_iter(), BTreeMap::new(), ReadSize::new());
+        while rest.len() > 0 {
+            let (wanted, mut judged) = (&wanted[wanted.len() - rest.len()..], 0);
+            let (rows, _) = fold.read_rows(wanted, &mut size, |_| Vec::new()).await?;
+            for (stored, (key, mut doubt)) in rows.into_values().zip(rest.by_ref()) {
                 let absent = Row::absent(key.clone(), doubt.location.clone());
                 let held_still = stored.revision == doubt.revision;
                 let fresh = refolded.rows.get(&key).unwrap_or(&absent);

@@ -106,7 +106,8 @@ pub struct Destination(Route);
 #[derive(Clone)]
 enum Route {
     Aws(Address, Option<Arc<dyn Sink>>),
-    Handler(Arc<Handler>, Arc<Semaphore>),
+    /// With the places for calls that are free, and their number in all.
+    Handler(Arc<Handler>, Arc<Semaphore>, usize),
 }
 
 impl Destination {
@@ -137,10 +138,11 @@ impl Destination {
     where
         F: Future<Output = Answer> + Send + 'static,
     {
-        let turns = Semaphore::new(concurrency.clamp(1, Semaphore::MAX_PERMITS));
+        let concurrency = concurrency.clamp(1, Semaphore::MAX_PERMITS);
         Self(Route::Handler(
             Arc::new(move |effect| handler(effect).boxed()),
-            Arc::new(turns),
+            Arc::new(Semaphore::new(concurrency)),
+            concurrency,
         ))
     }
 
@@ -165,10 +167,18 @@ impl Destination {
         !matches!(self.0, Route::Aws(_, None))
     }
 
+    /// The most calls at once, if it has a cap.
+    pub(crate) fn concurrency(&self) -> Option<usize> {
+        match self.0 {
+            Route::Handler(_, _, concurrency) => Some(concurrency),
+            Route::Aws(..) => None,
+        }
+    }
+
     /// Waits for room under the concurrency cap.
-    pub(crate) async fn turn(&self) -> Option<SemaphorePermit<'_>> {
+    pub(crate) async fn place(&self) -> Option<SemaphorePermit<'_>> {
         match &self.0 {
-            Route::Handler(_, turns) => turns.acquire().await.ok(),
+            Route::Handler(_, places, _) => places.acquire().await.ok(),
             Route::Aws(..) => None,
         }
     }
@@ -190,12 +200,14 @@ impl Destination {
                     None => Answer::Retry("the destination gave no answer".to_owned()),
                 }
             }
-            Route::Handler(handler, _) => AssertUnwindSafe(async { handler(effect.clone()).await })
-                .catch_unwind()
-                .await
-                .unwrap_or_else(|panic| {
-                    Answer::Retry(format!("the handler {}", user_code::panicked(&*panic)))
-                }),
+            Route::Handler(handler, ..) => {
+                AssertUnwindSafe(async { handler(effect.clone()).await })
+                    .catch_unwind()
+                    .await
+                    .unwrap_or_else(|panic| {
+                        Answer::Retry(format!("the handler {}", user_code::panicked(&*panic)))
+                    })
+            }
         }
     }
 }

@@ -1,10 +1,14 @@
 //! An operator's view of a row's outbox, and what they can do about it.
 
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
 use crate::format::outbox::Head;
 use crate::format::sweep::NEVER;
-use crate::store::Written;
+use crate::store::limits::MAX_ACTIONS;
+use crate::store::reads::ReadSize;
+use crate::store::{Write, Written};
 use crate::{Effect, Engine, Error, ErrorKind, RowId};
 
 /// A row's effects that have not been sent.
@@ -53,22 +57,32 @@ impl Engine {
                 .await?
                 .as_ref(),
         )?;
-        Ok(self.describe(vec![(row.clone(), head)]).await?.pop())
+        let pages: Vec<_> = self
+            .describe(vec![(row.clone(), head)])
+            .try_collect()
+            .await?;
+        Ok(pages.into_iter().flatten().next())
     }
 
-    pub(crate) async fn describe(
+    /// Reads the next effect of each outbox that has work, a few at a time since they may be large.
+    pub(crate) fn describe(
         &self,
         mut heads: Vec<(RowId, Head)>,
-    ) -> Result<Vec<Pending>, Error> {
+    ) -> BoxStream<'_, Result<Vec<Pending>, Error>> {
         heads.retain(|(_, head)| head.due.is_some());
-        let keys: Vec<_> = heads
-            .iter()
-            .map(|(row, head)| self.outbox_of(row.clone()).effect_key(head.sent + 1))
-            .collect();
-        let pending = heads
-            .into_iter()
-            .zip(self.get(&keys).await?)
-            .map(|((row, head), item)| Pending {
+        let page = move |(mut heads, mut size): (Vec<(RowId, Head)>, ReadSize)| async move {
+            if heads.is_empty() {
+                return Ok(None);
+            }
+            let key =
+                |(row, head): &(RowId, Head)| self.outbox_of(row.clone()).effect_key(head.sent + 1);
+            let keys: Vec<_> = heads.iter().take(MAX_ACTIONS).map(key).collect();
+            let read = self
+                .reader()
+                .first_few(&mut size, &keys, |_| Vec::new())
+                .await?;
+            let described = heads.drain(..read.large.len()).zip(read.large);
+            let page = described.map(|((row, head), item)| Pending {
                 next: item.and_then(|item| self.outbox_of(row.clone()).decode(&item).ok()),
                 count: u64::try_from(head.last - head.sent).unwrap_or(0),
                 attempts: head.attempts,
@@ -76,7 +90,9 @@ impl Engine {
                 row,
                 head,
             });
-        Ok(pending.collect())
+            Ok(Some((page.collect(), (heads, size))))
+        };
+        stream::try_unfold((heads, ReadSize::new()), page).boxed()
     }
 
     /// Makes parked or backed-off effects due now, with fresh attempts. [`drain`](Self::drain) or
@@ -84,13 +100,9 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// [`Contended`](ErrorKind::Contended) if the outbox has moved or been claimed since it was read.
+    /// [`Contended`](ErrorKind::Contended) if the outbox is being drained, or has moved since it was read.
     pub async fn retry_effect(&self, pending: &Pending) -> Result<(), Error> {
-        let revive = self.outbox_of(pending.row.clone()).revive(
-            &pending.head,
-            self.now().as_millisecond(),
-            false,
-        );
+        let revive = self.revive(pending, self.now().as_millisecond(), false)?;
         as_read(pending, self.write(revive).await?)
     }
 
@@ -122,9 +134,19 @@ impl Engine {
         self.skip_effect(&oldest).await
     }
 
+    /// A claim whose lease has run out is no claim: its drainer is most likely dead.
+    fn revive(&self, pending: &Pending, due: i64, skip: bool) -> Result<Write, Error> {
+        match pending.head.claim.is_some() && !pending.head.is_due(self.now()) {
+            true => Err(moved_on(pending)),
+            false => Ok(self
+                .outbox_of(pending.row.clone())
+                .revive(&pending.head, due, skip)),
+        }
+    }
+
     async fn give_up(&self, pending: &Pending, rest_due: i64) -> Result<(), Error> {
         let outbox = self.outbox_of(pending.row.clone());
-        let mut writes = vec![outbox.revive(&pending.head, rest_due, pending.count > 0)];
+        let mut writes = vec![self.revive(pending, rest_due, pending.count > 0)?];
         writes.extend(
             pending
                 .next

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use foldstream_log::{EntityId, Event, Sequence, Upcasters};
 
+use crate::budget::payload_weight;
 use crate::definition::{Definition, SourceDefinition, Value};
 use crate::format::row;
 use crate::mutex::lock;
@@ -13,11 +14,12 @@ use crate::reason::Brief;
 use crate::store::Key;
 use crate::user_code;
 
-/// What an event costs to keep beside its payload: its metadata, its decoded form, the maps it is in.
+/// What an event costs to keep beside its payload: its metadata, its rows' keys, the maps it is in.
 const OVERHEAD_BYTES: usize = 1_000;
 
 pub(crate) struct SharedEvent {
     pub(crate) event: Event,
+    weight: usize,
     /// Why the event could not be upcast.
     fault: Option<String>,
     decoded: Mutex<Decoded>,
@@ -72,6 +74,7 @@ impl SharedEvent {
             }
         };
         Arc::new(Self {
+            weight: OVERHEAD_BYTES + payload_weight(&event.payload) + 3 * event.id.len(),
             event,
             fault,
             decoded: Mutex::default(),
@@ -87,7 +90,7 @@ impl SharedEvent {
     }
 
     pub(crate) fn weight(&self) -> usize {
-        self.event.payload.len() + OVERHEAD_BYTES
+        self.weight
     }
 
     pub(crate) fn read(&self, definition: &Definition) -> Arc<Reading> {

@@ -7,16 +7,20 @@ use foldstream_log::EntityId;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 
-use super::{Gap, Lane, Next, Pass};
-use crate::Error;
+use super::{Gap, Lane, Next, Pass, Wanted};
+use crate::budget::{Lease, page_weight};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::note::Skips;
 use crate::store::{Item, Key};
+use crate::{Error, Note};
 
 /// The most events gathered for a set of lanes at a time, and so the most in one step.
 const MAX_GATHERED: usize = 1_000;
 /// No further read starts once a set of lanes holds this much.
 const MAX_GATHERED_BYTES: usize = 2 << 20;
+
+/// How much more a lane asks for after a read that it has got through.
+const GROWTH: usize = 4;
 
 /// How much to gather for a set of lanes.
 #[derive(Clone, Copy)]
@@ -25,13 +29,27 @@ pub(crate) struct Portion {
     pub(crate) events: usize,
     /// The most reads of the log at once.
     pub(crate) reads: usize,
+    pub(crate) purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// To be folded or sent by the lanes themselves, which get even shares.
+    Gap,
+    /// A round for rows. Long streams go one after another, which takes fewer reads and writes.
+    Fold,
+    /// A round for a destination, which can only send different streams at once: even shares.
+    Send,
 }
 
 impl Portion {
-    pub(crate) const FULL: Self = Self {
-        events: MAX_GATHERED,
-        reads: usize::MAX,
-    };
+    pub(crate) const fn of(purpose: Purpose) -> Self {
+        Self {
+            events: MAX_GATHERED,
+            reads: usize::MAX,
+            purpose,
+        }
+    }
 }
 
 impl Pass<'_> {
@@ -93,31 +111,64 @@ impl Pass<'_> {
         Ok(lanes.into_iter().zip(items).map(read).collect())
     }
 
-    /// Gathers events for the lanes that have none. Unless all are over, some lane has one
-    /// afterwards. A lane whose read fails is stalled, the others go on, and the error is given.
+    /// Gathers events for lanes that have none. Unless all are over, some lane has one afterwards.
+    /// A lane whose read fails is stalled, the others go on, and the error is given.
     pub(crate) async fn gather(
         &self,
         mut lanes: Vec<&mut Lane>,
         portion: Portion,
     ) -> Result<(), Error> {
         lanes.retain(|lane| !lane.is_over());
-        let share = (portion.events.min(MAX_GATHERED) / lanes.len().max(1)).max(1);
+        let most = portion.events.min(MAX_GATHERED);
+        let share = (most / lanes.len().max(1)).max(1);
         let held = lanes.iter().flat_map(|lane| lane.events());
         let mut bytes: usize = held.map(|event| event.weight()).sum();
+        bytes += lanes.iter().filter(|lane| lane.lease.is_some()).count();
         lanes.retain(|lane| lane.queue.is_empty());
-        if let Err(error) = self.give_skips(&mut lanes).await {
+        if let Err(error) = self.prepare(&mut lanes, portion.purpose).await {
             lanes.into_iter().for_each(Lane::stall);
             return Err(error);
         }
+        let longest = if portion.purpose == Purpose::Fold {
+            most
+        } else {
+            share
+        };
+        let size = |lane: &Lane| {
+            lane.read_size
+                .unwrap_or(share)
+                .min(longest)
+                .min(lane.remaining())
+        };
+        if portion.purpose == Purpose::Fold {
+            lanes.sort_by_key(|lane| size(lane));
+        }
+        let pool = match portion.purpose {
+            Purpose::Gap => &self.budget.gaps,
+            Purpose::Fold | Purpose::Send => &self.budget.rounds,
+        };
         let at_once = self.engine.settings().concurrency.min(portion.reads);
-        let (mut lanes, mut reads, mut result) =
-            (lanes.into_iter(), FuturesUnordered::new(), Ok(()));
+        let (mut lanes, mut reads) = (lanes.into_iter().peekable(), FuturesUnordered::new());
+        let (mut asked, mut result) = (0, Ok(()));
         loop {
             while reads.len() < at_once
                 && bytes < MAX_GATHERED_BYTES
-                && let Some(lane) = lanes.next()
+                && asked < most
+                && let Some(lane) = lanes.peek()
             {
-                reads.push(self.fill(lane, share));
+                let (size, mut lease) = (size(lane).min(most - asked), None);
+                if portion.purpose != Purpose::Gap || self.needs_log(lane) {
+                    // To wait for memory while holding some could be to wait for ever.
+                    lease = match reads.is_empty() && bytes == 0 {
+                        true => Some(pool.reserve(page_weight(size)).await),
+                        false => pool.try_reserve(page_weight(size)),
+                    };
+                    if lease.is_none() {
+                        break;
+                    }
+                }
+                asked += size;
+                reads.extend(lanes.next().map(|lane| self.fill(lane, size, lease)));
             }
             match reads.next().await {
                 Some(Ok(added)) => bytes += added,
@@ -127,14 +178,48 @@ impl Pass<'_> {
         }
     }
 
-    /// A skipped event may fold by now, so a lane that is to read the log must know its skips.
-    async fn give_skips(&self, lanes: &mut [&mut Lane]) -> Result<(), Error> {
-        let mut lacking: Vec<_> = lanes.iter_mut().collect();
-        lacking.retain(|lane| lane.skips.is_none() && self.needs_log(lane));
-        self.read_skips(lacking.iter().map(|lane| &lane.stream).collect())
-            .await?;
-        for lane in lacking {
-            lane.skips = Some(self.skips(&lane.stream));
+    /// Reads, in one go, what the lanes must know before they read the log. A skipped event may fold
+    /// by now, so they need their skips. And a parked stream will most likely fail again at once, so
+    /// it starts with one event: else each delivery would read all that waits behind the failure.
+    pub(crate) async fn prepare(
+        &self,
+        lanes: &mut [&mut Lane],
+        purpose: Purpose,
+    ) -> Result<(), Error> {
+        let is_reading =
+            |lane: &Lane| !lane.is_over() && (purpose != Purpose::Gap || self.needs_log(lane));
+        let new = lanes
+            .iter()
+            .filter(|lane| lane.read_size.is_none() && is_reading(lane));
+        let mut doubted = BTreeSet::from_iter(new.map(|lane| &lane.stream));
+        doubted.retain(|stream| {
+            self.with(stream, |state| {
+                // A round reads no more than its share, and so bounds the lanes that it is handed to.
+                state.has_note = state
+                    .has_note
+                    .or((purpose != Purpose::Gap).then_some(false));
+                state.has_note.is_none()
+            })
+        });
+        let lacking = lanes
+            .iter()
+            .filter(|lane| lane.skips.is_none() && is_reading(lane));
+        let (streams, mut keys) = self.unread_skips(lacking.map(|lane| &lane.stream));
+        keys.extend(
+            doubted
+                .iter()
+                .map(|stream| Note::key(&self.consumer, stream)),
+        );
+        let mut items = self.engine.get(&keys).await?.into_iter();
+        self.keep_skips(&streams, items.by_ref());
+        for (stream, note) in doubted.into_iter().zip(items) {
+            self.with(stream, |state| state.has_note = Some(note.is_some()));
+        }
+        for lane in lanes {
+            let (skips, has_note) =
+                self.with(&lane.stream, |state| (state.skips.clone(), state.has_note));
+            lane.skips = lane.skips.take().or(skips);
+            lane.read_size = lane.read_size.or((has_note == Some(true)).then_some(1));
         }
         Ok(())
     }
@@ -145,19 +230,27 @@ impl Pass<'_> {
             .is_some()
     }
 
-    /// Queues up to `most` events, and gives their weight.
-    async fn fill(&self, lane: &mut Lane, most: usize) -> Result<usize, Error> {
-        if let Some(damage) = lane.skips.as_ref().and_then(|skips| skips.damage.clone()) {
-            lane.queue
-                .push_back(Next::Gap(lane.at.next(), Gap::Broken(damage)));
-            return Ok(0);
-        }
-        let (mut after, mut bytes) = (lane.at, 0);
-        while after < lane.target && lane.queue.len() < most && bytes < MAX_GATHERED_BYTES {
-            let fetch =
-                self.history
-                    .fetch(&lane.stream, after, lane.target, most - lane.queue.len());
-            match fetch.await.inspect_err(|_| lane.stall())? {
+    /// Queues up to `most` events, and gives their weight, which is above zero.
+    async fn fill(
+        &self,
+        lane: &mut Lane,
+        most: usize,
+        mut lease: Option<Lease>,
+    ) -> Result<usize, Error> {
+        let (mut after, mut bytes, room) = (lane.at, 1, page_weight(most));
+        while after < lane.target && lane.queue.len() < most && bytes < room {
+            let wanted = Wanted {
+                stream: &lane.stream,
+                after,
+                through: lane.target,
+                events: most - lane.queue.len(),
+                bytes: room - bytes,
+            };
+            let fetched = match lane.skips.as_ref().and_then(|skips| skips.damage.clone()) {
+                Some(damage) => Ok(Err(Gap::Broken(damage))),
+                None => self.history.fetch(wanted).await,
+            };
+            match fetched.inspect_err(|_| lane.stall())? {
                 Ok(events) => {
                     bytes += events.iter().map(|event| event.weight()).sum::<usize>();
                     after = events.last().map_or(lane.target, |event| event.sequence());
@@ -169,6 +262,14 @@ impl Pass<'_> {
                 }
             }
         }
+        // What a read brings beyond the room is dropped, so the next one asks for no more than fits.
+        lane.read_size = Some(if bytes < room {
+            most.saturating_mul(GROWTH)
+        } else {
+            lane.queue.len()
+        });
+        lease.iter_mut().for_each(|lease| lease.resize(bytes));
+        lane.lease = lease.map(Arc::new);
         Ok(bytes)
     }
 }

@@ -13,9 +13,6 @@ use super::SharedEvent;
 use crate::mutex::lock;
 use crate::{Error, RetryPolicy};
 
-/// How much that was read from the log is kept for other rows. Beyond it the oldest is dropped,
-/// so that a long gap costs requests and not memory.
-const MAX_KEPT_BYTES: usize = 8 << 20;
 /// A query can see half a commit, so an event counts as missing only after this many looks.
 const LOOKS: RetryPolicy =
     RetryPolicy::new(4, Duration::from_millis(50), Duration::from_millis(200));
@@ -55,20 +52,24 @@ impl Gap {
 pub(crate) struct History<'a> {
     log: &'a dyn EventLog,
     upcasters: Option<&'a Upcasters>,
+    /// How much that was read is kept for other rows. Beyond it the oldest is dropped, so that a
+    /// long gap costs requests and not memory.
+    max_bytes: usize,
     kept: Mutex<Kept>,
 }
 
 #[derive(Default)]
 struct Kept {
     streams: BTreeMap<EntityId, KnownStream>,
-    /// What was read, oldest first, with its weight.
-    pages: VecDeque<(EntityId, Vec<Sequence>, usize)>,
+    /// What was read, oldest first.
+    read: VecDeque<Arc<SharedEvent>>,
     bytes: usize,
-    read: u64,
+    events_read: u64,
 }
 
 #[derive(Default)]
 struct KnownStream {
+    /// What was delivered, or is [held](History::hold) as if it were.
     delivered: BTreeMap<Sequence, Arc<SharedEvent>>,
     read: BTreeMap<Sequence, Arc<SharedEvent>>,
     gaps: BTreeMap<Sequence, Gap>,
@@ -78,11 +79,38 @@ struct KnownStream {
 
 type Fetched = Result<Vec<Arc<SharedEvent>>, Gap>;
 
+/// What to fetch: consecutive events, starting right after `after`, which is below `through`.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub(crate) stream: &'a EntityId,
+    pub(crate) after: Sequence,
+    pub(crate) through: Sequence,
+    pub(crate) events: usize,
+    /// The event that reaches this weight is the last.
+    pub(crate) bytes: usize,
+}
+
+impl Wanted<'_> {
+    fn take(self, events: impl Iterator<Item = Arc<SharedEvent>>) -> Vec<Arc<SharedEvent>> {
+        let mut bytes = 0;
+        let mut has_room = |event: &Arc<SharedEvent>| {
+            bytes += event.weight();
+            bytes - event.weight() < self.bytes
+        };
+        events.take(self.events).take_while(&mut has_room).collect()
+    }
+}
+
 impl<'a> History<'a> {
-    pub(crate) fn new(log: &'a dyn EventLog, upcasters: Option<&'a Upcasters>) -> Self {
+    pub(crate) fn new(
+        log: &'a dyn EventLog,
+        upcasters: Option<&'a Upcasters>,
+        max_bytes: usize,
+    ) -> Self {
         Self {
             log,
             upcasters,
+            max_bytes,
             kept: Mutex::default(),
         }
     }
@@ -90,21 +118,36 @@ impl<'a> History<'a> {
     /// Takes in a delivered event. A repeat is answered with the first copy.
     pub(crate) fn deliver(&self, event: Event) -> Arc<SharedEvent> {
         let mut kept = lock(&self.kept);
-        let delivered = &mut kept
-            .streams
-            .entry(event.entity_id.clone())
-            .or_default()
-            .delivered;
-        Arc::clone(
-            delivered
-                .entry(event.sequence)
-                .or_insert_with(|| SharedEvent::new(event, self.upcasters)),
-        )
+        let place = kept
+            .stream(&event.entity_id)
+            .delivered
+            .entry(event.sequence);
+        Arc::clone(place.or_insert_with(|| SharedEvent::new(event, self.upcasters)))
+    }
+
+    /// Keeps a round's events at hand while `work` runs, since the round has their memory anyway.
+    pub(crate) async fn hold<T>(
+        &self,
+        events: &[Arc<SharedEvent>],
+        work: impl Future<Output = T>,
+    ) -> T {
+        for event in events {
+            let mut kept = lock(&self.kept);
+            kept.stream(event.stream())
+                .delivered
+                .insert(event.sequence(), Arc::clone(event));
+        }
+        let result = work.await;
+        let mut kept = lock(&self.kept);
+        events
+            .iter()
+            .for_each(|event| kept.forget(event, |known| &mut known.delivered));
+        result
     }
 
     /// How many events were read from the log.
     pub(crate) fn events_read(&self) -> u64 {
-        lock(&self.kept).read
+        lock(&self.kept).events_read
     }
 
     /// The last sequence in `after + 1 ..= through` that was not delivered.
@@ -114,15 +157,10 @@ impl<'a> History<'a> {
         after: Sequence,
         through: Sequence,
     ) -> Option<Sequence> {
-        let kept = lock(&self.kept);
-        let mut last = through;
-        for sequence in kept
-            .streams
-            .get(stream)
-            .into_iter()
-            .flat_map(|known| known.delivered.range(..=through).rev())
-        {
-            if *sequence.0 != last || last <= after {
+        let (kept, mut last) = (lock(&self.kept), through);
+        let known = kept.streams.get(stream).into_iter();
+        for (sequence, _) in known.flat_map(|known| known.delivered.range(..=through).rev()) {
+            if *sequence != last || last <= after {
                 break;
             }
             last = last.previous();
@@ -130,49 +168,38 @@ impl<'a> History<'a> {
         (last > after).then_some(last)
     }
 
-    /// From 1 to `most` consecutive events, starting right after `after`, which is below `through`.
-    pub(crate) async fn fetch(
-        &self,
-        stream: &EntityId,
-        after: Sequence,
-        through: Sequence,
-        most: usize,
-    ) -> Result<Fetched, Error> {
-        let gate = {
-            let mut kept = lock(&self.kept);
-            let known = kept.streams.entry(stream.clone()).or_default();
-            if let Some(run) = known.at_hand(after, through, most) {
-                return Ok(run);
-            }
-            Arc::clone(&known.gate)
-        };
-        let _reading = gate.lock().await;
-        if let Some(run) = lock(&self.kept)
-            .streams
-            .get(stream)
-            .and_then(|known| known.at_hand(after, through, most))
-        {
-            return Ok(run);
+    /// At least one of the wanted events, or the gap where the first should be.
+    pub(crate) async fn fetch(&self, wanted: Wanted<'_>) -> Result<Fetched, Error> {
+        let gate = Arc::clone(&lock(&self.kept).stream(wanted.stream).gate);
+        let at_hand = || lock(&self.kept).stream(wanted.stream).at_hand(wanted);
+        if let Some(fetched) = at_hand() {
+            return Ok(fetched);
         }
-        let last = self
-            .last_undelivered(stream, after, through)
-            .unwrap_or(through);
-        let found = self.read(stream, after, last, most).await?;
-        let mut kept = lock(&self.kept);
-        let run = kept.keep(stream, after, found);
-        Ok(run.map(|events| events.into_iter().take(most).collect()))
+        let _reading = gate.lock().await;
+        if let Some(fetched) = at_hand() {
+            return Ok(fetched);
+        }
+        let last = self.last_undelivered(wanted.stream, wanted.after, wanted.through);
+        let through = last.unwrap_or(wanted.through);
+        let fetched = self.read(Wanted { through, ..wanted }).await?;
+        Ok(lock(&self.kept).keep(wanted, fetched, self.max_bytes))
     }
 
-    async fn read(
-        &self,
-        stream: &EntityId,
-        after: Sequence,
-        through: Sequence,
-        most: usize,
-    ) -> Result<Fetched, Error> {
+    async fn read(&self, wanted: Wanted<'_>) -> Result<Fetched, Error> {
+        let Wanted {
+            stream,
+            after,
+            through,
+            events: mut limit,
+            ..
+        } = wanted;
         let mut looks = LOOKS.start();
         loop {
-            let events = match self.log.read_page(stream, after, Some(through), most).await {
+            let events = match self
+                .log
+                .read_page(stream, after, Some(through), limit)
+                .await
+            {
                 Ok(page) => page.events,
                 Err(error) if error.kind() == LogErrorKind::InvalidRecord => {
                     return Ok(Err(Gap::Broken(error.to_string())));
@@ -181,13 +208,16 @@ impl<'a> History<'a> {
             };
             let resumes = events.first().map(|event| (event.sequence, event.time()));
             if resumes.is_some_and(|(first, _)| first == after.next()) {
-                let consecutive = events.into_iter().zip(after.next().get()..=i64::MAX);
+                let numbered = events.into_iter().zip(after.next().get()..=i64::MAX);
                 let consecutive =
-                    consecutive.take_while(|(event, expected)| event.sequence.get() == *expected);
-                return Ok(Ok(consecutive
-                    .map(|(event, _)| SharedEvent::new(event, self.upcasters))
-                    .collect()));
+                    numbered.take_while(|(event, expected)| event.sequence.get() == *expected);
+                return Ok(Ok(wanted.take(
+                    consecutive.map(|(event, _)| SharedEvent::new(event, self.upcasters)),
+                )));
             }
+            // One event shows whether the hole has closed.
+            limit = 1;
+            drop(events);
             if !looks.wait().await {
                 return Ok(Err(Gap::Hole { resumes }));
             }
@@ -196,72 +226,72 @@ impl<'a> History<'a> {
 }
 
 impl Kept {
-    fn keep(&mut self, stream: &EntityId, after: Sequence, mut run: Fetched) -> Fetched {
-        let known = self.streams.entry(stream.clone()).or_default();
-        match &mut run {
+    fn stream(&mut self, stream: &EntityId) -> &mut KnownStream {
+        self.streams.entry(stream.clone()).or_default()
+    }
+
+    fn keep(&mut self, wanted: Wanted<'_>, mut fetched: Fetched, max_bytes: usize) -> Fetched {
+        let (known, first) = (
+            self.streams.entry(wanted.stream.clone()).or_default(),
+            wanted.after.next(),
+        );
+        match &mut fetched {
             Err(gap) => {
                 if let Gap::Hole { resumes } = gap {
-                    let delivered = known
-                        .delivered
-                        .range(after.next()..)
-                        .next()
-                        .map(|(sequence, event)| (*sequence, event.event.time()));
-                    *resumes = resumes.iter().copied().chain(delivered).min();
+                    let next = known.delivered.range(first..).next();
+                    let next = next.map(|(sequence, it)| (*sequence, it.event.time()));
+                    *resumes = resumes.iter().copied().chain(next).min();
                 }
-                known.gaps.insert(after.next(), gap.clone());
+                known.gaps.insert(first, gap.clone());
             }
             Ok(events) => {
-                // A read can span delivered events, which may have been decoded already.
-                for event in events.iter_mut() {
+                self.events_read += events.len() as u64;
+                for event in events {
+                    // A read can span delivered events, which may have been decoded already.
                     if let Some(delivered) = known.delivered.get(&event.sequence()) {
                         *event = Arc::clone(delivered);
                     }
+                    known.read.insert(event.sequence(), Arc::clone(event));
+                    self.bytes += event.weight();
+                    self.read.push_back(Arc::clone(event));
                 }
-                known.read.extend(
-                    events
-                        .iter()
-                        .map(|event| (event.sequence(), Arc::clone(event))),
-                );
-                let bytes = events.iter().map(|event| event.weight()).sum();
-                self.pages.push_back((
-                    stream.clone(),
-                    events.iter().map(|event| event.sequence()).collect(),
-                    bytes,
-                ));
-                self.bytes += bytes;
-                self.read += events.len() as u64;
             }
         }
-        while self.bytes > MAX_KEPT_BYTES
-            && let Some((stream, sequences, bytes)) = self.pages.pop_front()
+        while self.bytes > max_bytes
+            && let Some(oldest) = self.read.pop_front()
         {
-            self.bytes -= bytes;
-            let known = self.streams.entry(stream).or_default();
-            sequences
-                .iter()
-                .for_each(|sequence| drop(known.read.remove(sequence)));
+            self.bytes -= oldest.weight();
+            self.forget(&oldest, |known| &mut known.read);
         }
-        run
+        fetched
+    }
+
+    fn forget(
+        &mut self,
+        event: &SharedEvent,
+        among: fn(&mut KnownStream) -> &mut BTreeMap<Sequence, Arc<SharedEvent>>,
+    ) {
+        let known = self.stream(event.stream());
+        among(known).remove(&event.sequence());
+        if known.delivered.is_empty() && known.read.is_empty() && known.gaps.is_empty() {
+            self.streams.remove(event.stream());
+        }
     }
 }
 
 impl KnownStream {
-    fn at_hand(&self, after: Sequence, through: Sequence, most: usize) -> Option<Fetched> {
+    fn at_hand(&self, wanted: Wanted<'_>) -> Option<Fetched> {
         let event = |sequence| {
             self.delivered
                 .get(&sequence)
-                .or_else(|| self.read.get(&sequence))
+                .or(self.read.get(&sequence))
                 .cloned()
         };
-        let run: Vec<_> = (after.next().get()..=through.get())
-            .map(Sequence::new)
-            .map_while(event)
-            .take(most)
-            .collect();
-        if run.is_empty() {
-            self.gaps.get(&after.next()).cloned().map(Err)
-        } else {
-            Some(Ok(run))
+        let sequences = (wanted.after.next().get()..=wanted.through.get()).map(Sequence::new);
+        let events = wanted.take(sequences.map_while(event));
+        match events.is_empty() {
+            true => self.gaps.get(&wanted.after.next()).cloned().map(Err),
+            false => Some(Ok(events)),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldstream_log::{EntityId, Sequence};
 
 use super::{Gap, SharedEvent};
+use crate::budget::Lease;
 use crate::format::note::Skips;
 
 /// What comes next in a stream.
@@ -47,12 +48,14 @@ pub(crate) struct Lane {
     pub(crate) skips: Option<Arc<Skips>>,
     /// How many events to ask for next, as the last read suggests. `None` before the first.
     pub(crate) read_size: Option<usize>,
+    /// The memory for the queue, unless all of it was delivered.
+    pub(super) lease: Option<Arc<Lease>>,
     state: LaneState,
 }
 
 impl Lane {
     pub(crate) fn new(stream: EntityId, at: Sequence, target: Sequence) -> Self {
-        let (delivered, queue, skips, read_size) = Default::default();
+        let (delivered, queue, skips, read_size, lease) = Default::default();
         Self {
             stream,
             at,
@@ -61,6 +64,7 @@ impl Lane {
             queue,
             skips,
             read_size,
+            lease,
             state: LaneState::Going,
         }
     }
@@ -83,6 +87,9 @@ impl Lane {
             .pop_front_if(|next| next.sequence() <= at)
             .is_some()
         {}
+        if self.queue.is_empty() {
+            self.empty_queue();
+        }
     }
 
     /// Moves past all that was gathered, a gap included.
@@ -101,20 +108,29 @@ impl Lane {
         self.state != LaneState::Going || self.at >= self.target
     }
 
+    /// How many events it still has to go.
+    pub(crate) fn remaining(&self) -> usize {
+        usize::try_from(self.target.get().saturating_sub(self.at.get())).unwrap_or(0)
+    }
+
     pub(crate) fn is_stalled(&self) -> bool {
         self.state == LaneState::Stalled
     }
 
     pub(crate) fn end(&mut self) {
-        self.queue.clear();
+        self.empty_queue();
         if self.state == LaneState::Going {
             self.state = LaneState::Ended;
         }
     }
 
     pub(crate) fn stall(&mut self) {
-        self.queue.clear();
+        self.empty_queue();
         self.state = LaneState::Stalled;
+    }
+
+    fn empty_queue(&mut self) {
+        (self.queue, self.lease) = Default::default();
     }
 
     /// The gathered events, skipped ones included.

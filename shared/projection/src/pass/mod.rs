@@ -13,9 +13,10 @@ use std::sync::{Arc, Mutex};
 use foldstream_log::{EntityId, Sequence};
 
 pub(crate) use self::event::{Reading, SharedEvent};
-pub(crate) use self::gather::Portion;
-pub(crate) use self::history::{Gap, History};
+pub(crate) use self::gather::{Portion, Purpose};
+pub(crate) use self::history::{Gap, History, Wanted};
 pub(crate) use self::lane::{Lane, Next};
+use crate::budget::Budget;
 use crate::format::note::Skips;
 use crate::mutex::lock;
 use crate::reason::shortened;
@@ -35,10 +36,13 @@ pub(crate) struct Pass<'a> {
     pub(crate) engine: &'a Engine,
     pub(crate) consumer: Consumer,
     pub(crate) history: Arc<History<'a>>,
+    pub(crate) budget: Arc<Budget>,
     pub(crate) tally: Tally,
     /// The keys of the rows that have effects to send.
     pub(crate) undrained: Mutex<BTreeSet<String>>,
     streams: Mutex<BTreeMap<EntityId, StreamState>>,
+    /// Held while parking, so that no stream is parked twice.
+    parking: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -50,9 +54,22 @@ struct StreamState {
     failure: Option<Failure>,
     /// How far a note must reach. `None` if the stream is not to be parked.
     park_through: Option<Sequence>,
-    is_parked: bool,
+    parking: Parking,
     /// `None` until they are read.
     skips: Option<Arc<Skips>>,
+    /// Whether it was parked before this pass; `None` until that is read.
+    has_note: Option<bool>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Parking {
+    #[default]
+    NotStored,
+    /// The failure is an outage, and the note is not stored yet.
+    Deferred,
+    /// The note is new and for an outage, which may be over by the next delivery: hand it back once.
+    HandedBack,
+    Stored,
 }
 
 impl Scope<'_> {
@@ -65,12 +82,19 @@ impl Scope<'_> {
 }
 
 impl<'a> Pass<'a> {
-    pub(crate) fn new(engine: &'a Engine, consumer: Consumer, history: Arc<History<'a>>) -> Self {
-        let (tally, undrained, streams) = Default::default();
+    pub(crate) fn new(
+        engine: &'a Engine,
+        consumer: Consumer,
+        history: Arc<History<'a>>,
+        budget: Arc<Budget>,
+    ) -> Self {
+        let (tally, undrained, streams, parking) = Default::default();
         Self {
             engine,
             consumer,
             history,
+            budget,
+            parking,
             tally,
             undrained,
             streams,
@@ -103,12 +127,12 @@ impl<'a> Pass<'a> {
     /// Whether the stream's events are all handled, or a stored note says why not.
     pub(crate) fn may_acknowledge(&self, stream: &EntityId) -> bool {
         self.with(stream, |state| {
-            state.is_parked || (state.open.is_empty() && state.failure.is_none())
+            state.parking == Parking::Stored || (state.open.is_empty() && state.failure.is_none())
         })
     }
 
     pub(crate) fn is_parked(&self, stream: &EntityId) -> bool {
-        self.with(stream, |state| state.is_parked)
+        self.with(stream, |state| state.parking == Parking::Stored)
     }
 
     pub(crate) fn failure(&self, stream: &EntityId) -> Option<Failure> {

@@ -14,6 +14,7 @@ use aws_sdk_dynamodb::types::{
 use foldstream_log::failure::dynamodb::{Code, FailedCall};
 
 use super::expression::Placeholders;
+use super::reply_limit::ReplyLimit;
 use super::{Action, Item, Key, Page, Query, Scan, ViewStore, Write, Written};
 use crate::{Error, ErrorKind, RetryPolicy};
 
@@ -61,7 +62,11 @@ impl DynamoViews {
         Ok(reply.item.map(from_sdk))
     }
 
-    async fn get_batch(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {
+    async fn get_batch(
+        &self,
+        keys: &[Key],
+        limit: &ReplyLimit,
+    ) -> Result<Vec<Option<Item>>, Error> {
         let tables = self.tables(keys.iter());
         let mut by_table: BTreeMap<&str, Vec<&Key>> = BTreeMap::new();
         keys.iter().for_each(|key| {
@@ -84,6 +89,7 @@ impl DynamoViews {
         let mut backoff = UNPROCESSED.start();
         loop {
             let request = self.client.batch_get_item().set_request_items(Some(unread));
+            let request = request.customize().interceptor(limit.clone());
             let reply = request.send().await.map_err(reading(&tables))?;
             let before = found.len();
             for (table, items) in reply.responses.unwrap_or_default() {
@@ -165,7 +171,22 @@ impl ViewStore for DynamoViews {
         match keys {
             [] => Ok(Vec::new()),
             [key] => Ok(vec![self.get_one(key).await?]),
-            _ => self.get_batch(keys).await,
+            _ => self.get_batch(keys, &ReplyLimit::new(usize::MAX)).await,
+        }
+    }
+
+    async fn get_within(
+        &self,
+        keys: &[Key],
+        max_bytes: usize,
+    ) -> Result<Option<Vec<Option<Item>>>, Error> {
+        if keys.len() < 2 {
+            return self.get(keys).await.map(Some);
+        }
+        let limit = ReplyLimit::new(max_bytes);
+        match self.get_batch(keys, &limit).await {
+            Err(_) if limit.is_exceeded() => Ok(None),
+            items => items.map(Some),
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use async_trait::async_trait;
+use foldstream_log::attributes;
 
 use super::limits::{MAX_ACTIONS, MAX_DELETES, check_writes};
 use super::{
@@ -70,6 +71,22 @@ impl ViewStore for MemoryViews {
         distinct(keys.iter(), MAX_ACTIONS)?;
         let items = lock(&self.items);
         Ok(keys.iter().map(|key| items.get(key).cloned()).collect())
+    }
+
+    async fn get_within(
+        &self,
+        keys: &[Key],
+        max_bytes: usize,
+    ) -> Result<Option<Vec<Option<Item>>>, Error> {
+        let size = |key| {
+            lock(&self.items)
+                .get(key)
+                .map(|it| attributes::size(it, str::len))
+        };
+        match keys.iter().filter_map(size).sum::<usize>() <= max_bytes {
+            true => self.get(keys).await.map(Some),
+            false => Ok(None),
+        }
     }
 
     async fn get_together(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {

@@ -11,6 +11,9 @@ mod dynamo;
 mod expression;
 pub(crate) mod limits;
 mod memory;
+pub(crate) mod reads;
+#[cfg(feature = "dynamodb")]
+mod reply_limit;
 mod request;
 #[cfg(feature = "dynamodb")]
 mod schema;
@@ -38,6 +41,17 @@ pub trait ViewStore: Send + Sync {
     /// Reads up to 100 distinct keys, strongly consistently, and answers in their order. The
     /// answer may show a part of a transaction.
     async fn get(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error>;
+
+    /// As [`get`](Self::get), or `None` if the items have more than about `max_bytes`, which must be
+    /// found out without holding them. The engine then asks for fewer. A store that wraps another
+    /// should forward this: the default sets no limit.
+    async fn get_within(
+        &self,
+        keys: &[Key],
+        _max_bytes: usize,
+    ) -> Result<Option<Vec<Option<Item>>>, Error> {
+        self.get(keys).await.map(Some)
+    }
 
     /// As [`get`](Self::get), but shows every transaction whole or not at all.
     async fn get_together(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error>;

@@ -342,6 +342,27 @@ async fn republishing_to_fifo_is_not_deduplicated_away_and_opens_no_hole() {
 }
 
 #[tokio::test]
+async fn republishing_to_fifo_sends_what_lies_before_live_from_first() {
+    // How many of the events the publisher has seen before.
+    for seen in [0, 1, 2] {
+        let world = World::memory();
+        let sink = queue(&world, "events.fifo");
+        let history = world.append("a", &[rang("r", 1), rang("r", 2)]).await;
+        world.wait(HOUR);
+        world.append("a", &[rang("r", 3), rang("r", 4)]).await;
+        let builder = world
+            .builder(Application::new())
+            .live_from(Some(world.now()));
+        let engine = builder.ordered(Arc::clone(&sink), "shop").build().unwrap();
+        let published = engine.publish(history[..seen].to_vec(), ample()).await;
+        assert!(published.unfinished.is_empty());
+        let totals = run(&engine, &Republish::new(sink, "shop").into(), 1).await;
+        assert_eq!(arrived(&world, "events.fifo"), ["a:1", "a:2", "a:3", "a:4"]);
+        assert_eq!(totals.published, 4);
+    }
+}
+
+#[tokio::test]
 async fn an_event_that_can_never_be_republished_is_counted_and_the_rest_go() {
     let world = World::memory();
     world

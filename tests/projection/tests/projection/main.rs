@@ -2,6 +2,7 @@
 //! and EventBridge where they matter, and on the in-memory stores where they do not.
 
 mod adoption;
+mod bad_days;
 mod cost;
 mod damage;
 mod declarations;
@@ -9,7 +10,6 @@ mod decoding;
 mod faults;
 mod folding;
 mod format;
-mod growing_rows;
 mod history;
 mod jobs;
 mod leases;

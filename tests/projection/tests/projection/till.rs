@@ -65,6 +65,10 @@ impl Bug {
         self.fixed.store(true, Ordering::Relaxed);
     }
 
+    pub fn is_fixed(&self) -> bool {
+        self.fixed.load(Ordering::Relaxed)
+    }
+
     fn evolve(&self, row: Option<Takings>, event: &Till) -> Result<Change<Takings>, BoxError> {
         let &Till::Rang {
             amount, effects, ..
@@ -72,7 +76,7 @@ impl Bug {
         else {
             return Ok(Change::remove());
         };
-        match (amount, self.fixed.load(Ordering::Relaxed)) {
+        match (amount, self.is_fixed()) {
             (FAILS, false) => return Err("the till jammed".into()),
             (PANICS, false) => panic!("the till caught fire"),
             (..0, _) => return Ok(Change::reject("no refunds")),

@@ -1,0 +1,118 @@
+//! Reading more keys than one request takes, and items that may be large.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+
+use super::limits::MAX_ACTIONS;
+use super::{Item, Key, ViewStore};
+use crate::budget::item_weight;
+use crate::{Error, RetryPolicy};
+
+/// Enough to read 100 rows with their outbox heads and their streams' skips in one round trip.
+const READS_AT_ONCE: usize = 3;
+/// The largest reply to a read of several items. DynamoDB's own limit is 16 MB, which short
+/// strings turn into several hundred once they are decoded.
+const MAX_REPLY_BYTES: usize = 4 << 20;
+/// The weight that a read of large items aims at. Their text then stays below the largest reply.
+pub(crate) const READ_WEIGHT: usize = 7 << 20;
+
+/// A view store, and how long to wait out contention on it.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a>(pub(crate) &'a dyn ViewStore, pub(crate) RetryPolicy);
+
+/// How many items that may be large to ask for next, going by the last ones.
+pub(crate) struct ReadSize(usize);
+
+/// The first few of some items that may be large, and the small ones that go with them.
+pub(crate) struct FirstFew {
+    pub(crate) large: Vec<Option<Item>>,
+    pub(crate) small: Vec<Option<Item>>,
+    pub(crate) weight: usize,
+}
+
+impl ReadSize {
+    pub(crate) fn new() -> Self {
+        Self(MAX_ACTIONS)
+    }
+}
+
+impl Reader<'_> {
+    /// Reads any number of keys, which may repeat, and answers in their order.
+    pub(crate) async fn all(self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {
+        Ok(self.within(keys, None).await?.unwrap_or_default())
+    }
+
+    /// Reads the first of the items that `large` names, and as many as are safe to hold.
+    /// `small` names what is to be read with that many.
+    pub(crate) async fn first_few(
+        self,
+        size: &mut ReadSize,
+        large: &[Key],
+        mut small: impl FnMut(usize) -> Vec<Key>,
+    ) -> Result<FirstFew, Error> {
+        loop {
+            let count = large.len().min(size.0);
+            let keys = [large[..count].to_vec(), small(count)].concat();
+            let Some(mut large) = self
+                .within(&keys, (count > 1).then_some(MAX_REPLY_BYTES))
+                .await?
+            else {
+                size.0 = count.div_ceil(10);
+                continue;
+            };
+            let small = large.split_off(count);
+            let weight: usize = large.iter().flatten().map(item_weight).sum();
+            size.0 = (READ_WEIGHT * count.max(1) / weight.max(1)).clamp(1, MAX_ACTIONS);
+            return Ok(FirstFew {
+                large,
+                small,
+                weight,
+            });
+        }
+    }
+
+    /// `None` if a reply would be larger than `max_bytes`.
+    async fn within(
+        self,
+        keys: &[Key],
+        max_bytes: Option<usize>,
+    ) -> Result<Option<Vec<Option<Item>>>, Error> {
+        let Self(views, policy) = self;
+        // For each key, its place among the distinct ones and how often it is still to be answered.
+        let (mut distinct, mut places) = (Vec::new(), BTreeMap::new());
+        for key in keys {
+            let (_, uses) = places.entry(key).or_insert_with(|| {
+                distinct.push(key.clone());
+                (distinct.len() - 1, 0)
+            });
+            *uses += 1;
+        }
+        let read = |keys| {
+            policy.persist(move || async move {
+                match max_bytes {
+                    Some(max_bytes) => views.get_within(keys, max_bytes).await,
+                    None => views.get(keys).await.map(Some),
+                }
+            })
+        };
+        let mut found = Vec::new();
+        for keys in distinct.chunks(READS_AT_ONCE * MAX_ACTIONS) {
+            for items in try_join_all(keys.chunks(MAX_ACTIONS).map(read)).await? {
+                let Some(items) = items else { return Ok(None) };
+                found.extend(items);
+            }
+        }
+        let mut answer = |key| {
+            let (place, uses) = places.get_mut(key)?;
+            *uses -= 1;
+            let item = found.get_mut(*place)?;
+            if *uses == 0 {
+                item.take()
+            } else {
+                item.clone()
+            }
+        };
+        Ok(Some(keys.iter().map(&mut answer).collect()))
+    }
+}
