@@ -3,13 +3,16 @@
 use std::time::Duration;
 
 use foldstream_projection::{Consumer, Engine, Note, Pending};
+use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
 use super::held::Held;
 use crate::error::Result;
 use crate::options::Options;
 
-/// For one stream or row. What a retry gains in this time is kept.
+/// As many rows as the sweep drains at once.
+const AT_ONCE: usize = 32;
+/// For each stream or row. What a retry gains in this time is kept.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,50 +41,89 @@ enum Rest {
 }
 
 impl Remedy {
-    /// On a dry run the engine folds for real, in memory. Whether a destination would take an
-    /// effect cannot be known without sending it.
-    pub async fn apply(self, engine: &Engine, held: &Held, dry_run: bool) -> Mended {
-        let (deadline, mut skipped) = (Instant::now() + TIME_LIMIT, false);
-        let rest = match held {
-            Held::Event(note) => self.on_event(engine, note, deadline, &mut skipped).await,
-            Held::Effect(_) if dry_run => {
-                skipped = self != Self::Retry;
-                Ok(Rest::Due)
-            }
-            Held::Effect(pending) => {
-                self.on_effect(engine, pending, deadline, &mut skipped)
-                    .await
+    /// Mends all of `batch` together, and answers in its order. On a dry run the engine folds for
+    /// real, in memory. Whether a destination would take an effect cannot be known without sending it.
+    pub async fn apply<'h>(self, engine: &Engine, batch: &'h [Held], dry_run: bool) -> Vec<Mended> {
+        let deadline = Instant::now() + TIME_LIMIT * batch.len() as u32;
+        let notes = batch.iter().filter_map(|held| match held {
+            Held::Event(note) if !self.discards(engine, note) => Some(note.clone()),
+            _ => None,
+        });
+        let mut events = self
+            .on_events(engine, notes.collect(), deadline)
+            .await
+            .into_iter();
+        let mend = |held: &'h Held| {
+            let retried = match held {
+                Held::Event(note) if !self.discards(engine, note) => events.next(),
+                _ => None,
+            };
+            async move {
+                let mut skipped = false;
+                let rest = match (retried, held) {
+                    (Some(mended), _) => return mended,
+                    (None, Held::Event(note)) => {
+                        let discarded = engine.discard(note).await;
+                        skipped = discarded.is_ok();
+                        discarded.map(|()| Rest::Clear).map_err(Into::into)
+                    }
+                    (None, Held::Effect(_)) if dry_run => {
+                        skipped = self != Self::Retry;
+                        Ok(Rest::Due)
+                    }
+                    (None, Held::Effect(pending)) => {
+                        self.on_effect(engine, pending, deadline, &mut skipped)
+                            .await
+                    }
+                };
+                self.mended(skipped, rest)
             }
         };
+        stream::iter(batch)
+            .map(mend)
+            .buffered(AT_ONCE)
+            .collect()
+            .await
+    }
+
+    fn mended(self, skipped: bool, rest: Result<Rest>) -> Mended {
+        let rest = rest.unwrap_or_else(|error| Rest::Error(error.to_string()));
         Mended {
             remedy: self,
             skipped,
-            rest: rest.unwrap_or_else(|error| Rest::Error(error.to_string())),
+            rest,
         }
     }
 
-    async fn on_event(
-        self,
-        engine: &Engine,
-        note: &Note,
-        deadline: Instant,
-        skipped: &mut bool,
-    ) -> Result<Rest> {
+    /// Nothing can retry the note of a version or a destination that is no longer in use.
+    fn discards(self, engine: &Engine, note: &Note) -> bool {
         let is_retired =
             matches!(note.consumer, Consumer::Projection { .. }) && !engine.runs(&note.consumer);
-        if self == Self::Discard || (self == Self::Skip && is_retired) {
-            engine.discard(note).await?;
-            *skipped = true;
-            return Ok(Rest::Clear);
-        }
-        let mut left = engine.retry(note, deadline).await?;
-        if self == Self::Skip && left.as_ref().is_some_and(|left| left.from == note.from) {
-            left = engine.skip(note, deadline).await?;
-            *skipped = true;
-        }
-        Ok(left.map_or(Rest::Clear, |left| {
-            Rest::Failing(format!("event {}: {}", left.from, left.reason))
-        }))
+        self == Self::Discard || (self == Self::Skip && is_retired)
+    }
+
+    async fn on_events(self, engine: &Engine, notes: Vec<Note>, deadline: Instant) -> Vec<Mended> {
+        let retried = engine.retry_each(&notes, deadline).await;
+        let is_stuck = |note: &Note, left: &std::result::Result<Option<Note>, _>| {
+            self == Self::Skip && matches!(left, Ok(Some(left)) if left.from == note.from)
+        };
+        let stuck = notes
+            .iter()
+            .zip(&retried)
+            .filter(|(note, left)| is_stuck(note, left));
+        let stuck: Vec<_> = stuck.map(|(note, _)| note.clone()).collect();
+        let mut after_skip = engine.skip_each(&stuck, deadline).await.into_iter();
+        let mended = notes.iter().zip(retried).map(|(note, left)| {
+            let after_skip = is_stuck(note, &left).then(|| after_skip.next()).flatten();
+            let skipped = matches!(after_skip, Some(Ok(_)));
+            let failing =
+                |left: Note| Rest::Failing(format!("event {}: {}", left.from, left.reason));
+            let rest = after_skip
+                .unwrap_or(left)
+                .map(|left| left.map_or(Rest::Clear, failing));
+            self.mended(skipped, rest.map_err(Into::into))
+        });
+        mended.collect()
     }
 
     async fn on_effect(

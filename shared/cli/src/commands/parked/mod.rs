@@ -14,6 +14,9 @@ use held::Held;
 use mend::Remedy;
 use selection::Selection;
 
+/// As many streams as the engine retries together.
+const BATCH: usize = 100;
+
 const EXAMPLES: &str = "Examples:
   foldstream parked list --stack shop
   foldstream parked show open-orders order-7 --stack shop
@@ -127,12 +130,16 @@ impl Mending {
         let dry_run = self.consent.dry_run;
         let engine = if dry_run { engine.dry_run() } else { engine };
         let (progress, mut left, mut printed) = (Progress::start("Starting"), 0_usize, Ok(()));
-        for (done, held) in found.iter().enumerate() {
+        for (done, batch) in (0..).step_by(BATCH).zip(found.chunks(BATCH)) {
             progress.set(format_args!("{done} of {} done", found.len()));
-            let outcome = remedy.apply(&engine, held, dry_run).await;
-            left += usize::from(!outcome.is_settled());
-            // What was agreed to is finished even if nobody reads on.
-            printed = printed.and(progress.above(|| outcome.print(options, held, dry_run)));
+            for (held, mended) in batch
+                .iter()
+                .zip(remedy.apply(&engine, batch, dry_run).await)
+            {
+                left += usize::from(!mended.is_settled());
+                // What was agreed to is finished even if nobody reads on.
+                printed = printed.and(progress.above(|| mended.print(options, held, dry_run)));
+            }
         }
         match left {
             0 => printed,

@@ -205,3 +205,17 @@ async fn effects_that_only_wait_are_behind_and_not_parked() {
     );
     cli(&variables, "parked skip open-orders order-1 --yes").fails_with("--pending");
 }
+
+#[tokio::test]
+async fn all_parked_streams_are_retried_together() {
+    let (mut stack, variables) = delivered().await;
+    append(&variables, (0..50).map(|n| poison(&format!("bad-{n}"))));
+    stack.run_until_quiet().await.unwrap();
+    stack.services().reset_counts();
+    let retried = failing_json(cli(&variables, "parked retry --all --yes --json"));
+    assert_eq!(columns(&retried, &["outcome"]), ["failing"; 150]);
+    let counts = stack.services().counts();
+    // The listing's 16 shards, and then a few for each of the three projections.
+    assert!(counts.operation("GetItem") + counts.operation("BatchGetItem") <= 16 + 15);
+    assert_eq!(counts.operation("PutItem"), 150);
+}
