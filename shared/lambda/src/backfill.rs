@@ -2,14 +2,18 @@
 
 use std::num::NonZeroU32;
 
-use foldstream_projection::{Application, Engine, Job, JobState, MAX_SEGMENTS, Start, Totals};
+#[cfg(feature = "runtime")]
+use foldstream_projection::Application;
+use foldstream_projection::{Engine, Job, JobState, MAX_SEGMENTS, Start, Totals};
 use futures::FutureExt;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
+#[cfg(feature = "runtime")]
+use crate::Wiring;
 use crate::{
-    Error, ErrorKind, Wiring,
+    Error, ErrorKind,
     budget::Budget,
     metrics::{Meter, Readings},
     trigger,
@@ -55,11 +59,19 @@ impl Backfill {
     /// # Errors
     ///
     /// If a variable is missing or wrong, or the application is not valid.
+    #[cfg(feature = "runtime")]
     pub async fn new(application: Application, wiring: &Wiring) -> Result<Self, Error> {
         Ok(Self {
             meter: wiring.meter("backfill")?,
             engine: wiring.engine(application).await?,
         })
+    }
+
+    /// Without AWS or metrics, for the simulator. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn from_parts(engine: Engine) -> Self {
+        let meter = Meter::default();
+        Self { engine, meter }
     }
 
     /// Handles one request, and returns before `deadline`.

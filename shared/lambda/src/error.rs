@@ -1,6 +1,6 @@
 use std::{error::Error as StdError, fmt};
 
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 pub(crate) use foldstream_log::failure::describe;
 
 /// Any error, as application code returns it.
@@ -54,7 +54,7 @@ impl Error {
     }
 
     /// Says what was being done, then why it failed.
-    #[cfg(feature = "runtime")]
+    #[cfg(feature = "handlers")]
     pub(crate) fn caused(kind: ErrorKind, doing: &str, cause: impl Into<BoxError>) -> Self {
         let cause = cause.into();
         Self {

@@ -24,23 +24,23 @@ mod config;
 mod error;
 pub mod trigger;
 
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod backfill;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod budget;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod dead_letters;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod invocation;
 #[cfg(feature = "runtime")]
 mod logging;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod metrics;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod outbox;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod projector;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod publisher;
 #[cfg(feature = "runtime")]
 pub mod run;
@@ -50,7 +50,7 @@ mod sdk;
 mod setup;
 #[cfg(feature = "runtime")]
 mod subscriber;
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 mod survey;
 #[cfg(feature = "runtime")]
 mod wiring;
@@ -59,12 +59,15 @@ pub use config::{Config, LogLocation, Target};
 pub use error::{BoxError, Error, ErrorKind};
 pub use trigger::BatchResponse;
 
-#[cfg(feature = "runtime")]
+#[cfg(feature = "handlers")]
 pub use self::{
     backfill::Backfill,
     outbox::{Outbox, Swept},
     projector::Projector,
     publisher::Publisher,
+};
+#[cfg(feature = "runtime")]
+pub use self::{
     sdk::sdk_loader,
     setup::{Prepared, Setup, prepare},
     subscriber::{Handler, Permanent, Subscriber},

@@ -6,10 +6,12 @@ use foldstream_projection::Counts;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+#[cfg(feature = "runtime")]
 use crate::{Config, Error};
 
 const NAMESPACE: &str = "foldstream";
 /// CloudWatch drops a line whose dimension has a longer value.
+#[cfg(feature = "runtime")]
 const MAX_DIMENSION_BYTES: usize = 1_024;
 
 /// Takes each line of metrics.
@@ -17,7 +19,7 @@ const MAX_DIMENSION_BYTES: usize = 1_024;
 pub(crate) struct Outlet(pub Arc<dyn Fn(&str) + Send + Sync>);
 
 /// Writes the metrics of one function, or nothing if they are off.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Meter {
     outlet: Option<Outlet>,
     stack: String,
@@ -39,6 +41,7 @@ pub(crate) struct Readings {
 }
 
 impl Meter {
+    #[cfg(feature = "runtime")]
     pub(crate) fn new(
         config: &Config,
         outlet: Option<Outlet>,

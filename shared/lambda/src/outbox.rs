@@ -1,17 +1,20 @@
-use foldstream_projection::{Application, Engine};
+#[cfg(feature = "runtime")]
+use foldstream_projection::Application;
+use foldstream_projection::Engine;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use tokio::time::Instant;
 
 use crate::{
-    Error, ErrorKind, Wiring,
+    Error, ErrorKind,
     budget::Budget,
     error::describe,
     invocation::log_report,
     metrics::{Meter, Readings},
     survey::{self, survey},
     trigger,
-    wiring::Duty,
 };
+#[cfg(feature = "runtime")]
+use crate::{Wiring, wiring::Duty};
 
 /// The scheduled sweep: sends the effects that are due, and retries parked streams, of projections
 /// and of the FIFO destinations that it is given. With metrics on, it then counts what still waits.
@@ -57,11 +60,19 @@ impl Outbox {
     /// # Errors
     ///
     /// If a variable is missing or wrong, or the application is not valid.
+    #[cfg(feature = "runtime")]
     pub async fn new(application: Application, wiring: &Wiring) -> Result<Self, Error> {
         Ok(Self {
             meter: wiring.meter("outbox")?,
             engine: wiring.engine_to(Duty::Sweep, application).await?,
         })
+    }
+
+    /// Without AWS or metrics, for the simulator. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn from_parts(engine: Engine) -> Self {
+        let meter = Meter::default();
+        Self { engine, meter }
     }
 
     /// Sweeps once, and returns before `deadline`. The payload is a scheduled event, `{}` or nothing.

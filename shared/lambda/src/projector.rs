@@ -1,10 +1,16 @@
-use foldstream_projection::{Application, Engine, Feed};
+use std::sync::Arc;
+
+use foldstream_messaging::Sink;
+#[cfg(feature = "runtime")]
+use foldstream_projection::Application;
+use foldstream_projection::{Engine, Feed};
 use tokio::time::Instant;
 
 use crate::{
-    BatchResponse, Error, Wiring, dead_letters::DeadLetters, invocation::Invocation,
-    metrics::Meter, wiring::Duty,
+    BatchResponse, Error, dead_letters::DeadLetters, invocation::Invocation, metrics::Meter,
 };
+#[cfg(feature = "runtime")]
+use crate::{Wiring, wiring::Duty};
 
 /// Folds events from any route into the projections of one [`Feed`], and sends their effects.
 ///
@@ -23,6 +29,7 @@ impl Projector {
     /// # Errors
     ///
     /// If a variable is missing or wrong, or the application is not valid.
+    #[cfg(feature = "runtime")]
     pub async fn new(application: Application, feed: Feed, wiring: &Wiring) -> Result<Self, Error> {
         let function = if feed == Feed::Subscriber {
             "subscriber"
@@ -47,6 +54,17 @@ impl Projector {
             feed,
             dead_letters,
         })
+    }
+
+    /// Without AWS or metrics, for the simulator. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn from_parts(engine: Engine, feed: Feed, dead_letters: Arc<dyn Sink>) -> Self {
+        Self {
+            engine,
+            feed,
+            dead_letters: DeadLetters::new(Some(dead_letters), "projector"),
+            meter: Meter::default(),
+        }
     }
 
     /// Handles one invocation, and returns before `deadline`.

@@ -181,6 +181,14 @@ impl Wiring {
         let mut engine = Engine::builder(application, self.log().await?, views)
             .live_from(live_from)
             .outbox_table(outbox_table);
+        // Lambda sets it. The other half is for the program and its batch.
+        let megabytes = |text: &str| text.parse::<u16>().ok();
+        if let Some(size) =
+            self.config
+                .parsed("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "a number", megabytes)?
+        {
+            engine = engine.memory(usize::from(size) << 19);
+        }
         for (destination, sink) in effects {
             engine = engine.sink(&destination, sink);
         }

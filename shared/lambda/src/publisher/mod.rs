@@ -2,15 +2,18 @@
 
 mod standard;
 
-use foldstream_messaging::{EventFilter, Outcome};
+use std::sync::Arc;
+
+use foldstream_messaging::{EventFilter, Outcome, Sink};
 use foldstream_projection::{declare::Application, operate::Engine};
 use tokio::time::Instant;
 
 use self::standard::Standard;
 use crate::{
-    BatchResponse, Error, Wiring, dead_letters::DeadLetters, invocation::Invocation,
-    metrics::Meter, wiring::Duty,
+    BatchResponse, Error, dead_letters::DeadLetters, invocation::Invocation, metrics::Meter,
 };
+#[cfg(feature = "runtime")]
+use crate::{Wiring, wiring::Duty};
 
 /// Sends the events of any route to every destination that the variables name, all at once.
 ///
@@ -48,6 +51,7 @@ impl Publisher {
     /// # Errors
     ///
     /// If there is no destination, a variable is missing or wrong, or the bus does not exist.
+    #[cfg(feature = "runtime")]
     pub async fn new(application: Application, wiring: &Wiring) -> Result<Self, Error> {
         let destinations = wiring.config().destinations()?;
         if destinations.is_empty() {
@@ -83,6 +87,25 @@ impl Publisher {
         })
     }
 
+    /// Without AWS or metrics, for the simulator. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn from_parts(
+        application: &Application,
+        source: &str,
+        sinks: Vec<Arc<dyn Sink>>,
+        ordered: Option<Engine>,
+        dead_letters: Arc<dyn Sink>,
+    ) -> Self {
+        let source = source.to_owned();
+        Self {
+            filter: application.filter().clone(),
+            standard: Standard { sinks, source },
+            ordered,
+            dead_letters: DeadLetters::new(Some(dead_letters), "publisher"),
+            meter: Meter::default(),
+        }
+    }
+
     /// Handles one invocation, and returns before `deadline`.
     ///
     /// # Errors
@@ -100,7 +123,8 @@ impl Publisher {
             ),
             Some(engine) => {
                 let standard = self.standard.send(&events, &self.filter, stop);
-                let (sent, report) = futures::join!(standard, engine.publish(events.clone(), stop));
+                let ordered = engine.publish_beside_standard(events.clone(), stop);
+                let (sent, report) = futures::join!(standard, ordered);
                 (sent, Some(report))
             }
         };

@@ -167,7 +167,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Moves the contents out, which saves copying the events.
-    #[cfg(feature = "runtime")]
+    #[cfg(feature = "handlers")]
     pub(crate) fn take_contents(&mut self) -> Vec<Content> {
         std::mem::take(&mut self.contents)
     }
@@ -196,7 +196,7 @@ impl Record<'_> {
     }
 
     /// Whether handing this record back also brings back all that follow it.
-    #[cfg(feature = "runtime")]
+    #[cfg(feature = "handlers")]
     pub(crate) fn is_from_stream(&self) -> bool {
         matches!(self.receipt, Receipt::Stream { .. })
     }

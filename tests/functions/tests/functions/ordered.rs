@@ -166,3 +166,43 @@ async fn a_refused_event_parks_its_stream_until_the_sweep_gets_it_through() {
         .await;
     assert_eq!(world.event_ids(FIFO_TOPIC)[4..], ["a:2", "a:3"]);
 }
+
+#[tokio::test]
+async fn a_fifo_topic_that_stays_down_lets_the_standard_one_go_on_and_catches_up_afterwards() {
+    let world = World::publishing_to(&DESTINATIONS[..2]).await;
+    let down = When::operation("PublishBatch").on(FIFO_TOPIC).always();
+    world.services.inject(down, Fault::Unavailable);
+    let (mut stored, mut waiting) = (Vec::new(), Vec::new());
+    for delivery in 0..10 {
+        let event = scan(&format!("p{}", delivery % 4), delivery / 4 + 1, "Hull");
+        world.store(std::slice::from_ref(&event)).await;
+        stored.push(event.id.clone());
+        waiting.push(event);
+        let records = waiting
+            .iter()
+            .enumerate()
+            .map(|(place, event)| insert(place, event));
+        let handed_back = world.publish(&batch(records)).await;
+        let done = handed_back
+            .first()
+            .map_or(waiting.len(), |id| id.parse().unwrap());
+        waiting.drain(..done);
+    }
+    let copies = world.event_ids(TOPIC);
+    for id in &stored {
+        assert!(
+            (1..=2).contains(&copies.iter().filter(|it| *it == id).count()),
+            "{copies:?}"
+        );
+    }
+    assert!(waiting.is_empty() && world.event_ids(FIFO_TOPIC).is_empty());
+
+    world.services.heal();
+    world
+        .sweep_until(|| world.event_ids(FIFO_TOPIC).len() == 10)
+        .await;
+    let mut arrived = world.event_ids(FIFO_TOPIC);
+    arrived.sort_by_key(|id| id[..2].to_owned());
+    stored.sort();
+    assert_eq!(arrived, stored);
+}
