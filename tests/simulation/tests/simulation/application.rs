@@ -12,6 +12,7 @@ use foldstream_projection::{
 use foldstream_shop::OrderEvent;
 use serde::{Deserialize, Serialize};
 
+use crate::history::History;
 use crate::sinks::Arrivals;
 use crate::world::{World, one_in};
 
@@ -64,7 +65,7 @@ fn trail(name: &str, placement: Placement, world: Arc<World>) -> Projection<Trai
         .effects("webhook", EffectWindow::ALL)
 }
 
-pub fn application(world: &Arc<World>, arrivals: &Arc<Arrivals>) -> Application {
+pub fn application(world: &Arc<World>, history: &History, arrivals: &Arc<Arrivals>) -> Application {
     let arrivals = Arc::clone(arrivals);
     let webhook = Destination::handler(fastrand::usize(1..=4), move |effect| {
         Arc::clone(&arrivals).handle(effect)
@@ -80,8 +81,11 @@ pub fn application(world: &Arc<World>, arrivals: &Arc<Arrivals>) -> Application 
     if one_in(4) {
         settings.drain_time = Duration::ZERO;
     }
-    foldstream_shop::application()
-        .projector(trail(TRAILS[0], Placement::InRow, Arc::clone(world)))
+    let mut shop = foldstream_shop::application();
+    if history.groups_by_type {
+        shop = shop.group_by(|event| event.entity_type.clone());
+    }
+    shop.projector(trail(TRAILS[0], Placement::InRow, Arc::clone(world)))
         .subscriber(trail(TRAILS[1], Placement::PerStream, Arc::clone(world)))
         .destination("webhook", webhook)
         .with_settings(settings)

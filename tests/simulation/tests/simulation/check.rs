@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::application::TRAILS;
 use crate::history::{History, Refold, RowName, is_poison};
 use crate::sinks::Record;
-use crate::world::World;
+use crate::world::{World, gain};
 
 const PROJECTIONS: [&str; 6] = [
     "open-orders",
@@ -79,6 +79,31 @@ fn data(item: &Item) -> Option<Value> {
         .then(|| serde_dynamo::from_item(own).unwrap())
 }
 
+/// Marks the rare writes, and credits the invocation with any that is more than bookkeeping.
+fn observe(world: &World, key: &Key, before: Option<&Item>, after: Option<&Item>) {
+    let says = |item: Option<&Item>, words| {
+        item.is_some_and(|item| {
+            item.contains_key("_reason") && text(item, "_reason").contains(words)
+        })
+    };
+    world.mark_if(says(after, "within the lease"), "lease taken over");
+    world.mark_if(says(after, "has a hole"), "hole parked");
+    world.mark_if(says(after, "fallen behind"), "note for an outage");
+    world.mark_if(kind(key) == "note" && after.is_none(), "note healed");
+    world.mark_if(
+        kind(key) == "outbox" && number(after, "_due") == Some(i64::MAX),
+        "effect parked",
+    );
+    let mut names = before.into_iter().chain(after).flat_map(Item::keys);
+    let differs =
+        |name: &String| before.and_then(|it| it.get(name)) != after.and_then(|it| it.get(name));
+    if names.any(|name| {
+        !["_revision", "_claim", "_due", "_updated"].contains(&name.as_str()) && differs(name)
+    }) {
+        gain();
+    }
+}
+
 /// What must hold after every single write.
 pub fn write(
     world: &World,
@@ -95,11 +120,7 @@ pub fn write(
             || format!("{name} of {} fell", place()),
         );
     }
-    let claim = |item: Option<&Item>| item.and_then(|item| item.get("_claim")).cloned();
-    world.mark_if(
-        claim(before).is_some() && claim(after).is_some() && claim(before) != claim(after),
-        "lease taken over",
-    );
+    observe(world, key, before, after);
     let (Some(item), Some(now)) = (after, checkpoints(after)) else {
         return;
     };

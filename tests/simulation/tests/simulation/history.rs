@@ -15,6 +15,10 @@ pub struct History {
     /// In the order of writing.
     pub commits: Vec<Vec<Event>>,
     pub live_from: Option<Timestamp>,
+    /// Whether the last commit is what a bad deploy leaves: many streams with an event that does not decode.
+    pub has_flood: bool,
+    /// Whether all streams of an entity type share a FIFO group.
+    pub groups_by_type: bool,
 }
 
 /// A projection's name and a row's key.
@@ -78,7 +82,25 @@ impl History {
             commits.push(events.collect());
         }
         let live_from = one_in(4).then(|| World::EPOCH + Duration::from_secs(fastrand::u64(..8)));
-        Self { commits, live_from }
+        let has_flood = one_in(100);
+        if has_flood {
+            let event = |n| {
+                Event::new(
+                    format!("flood-{n}"),
+                    Sequence::new(1),
+                    "order",
+                    "order:item-added",
+                    r#"{"sku":7}"#,
+                )
+            };
+            commits.push((0..150).map(event).collect());
+        }
+        Self {
+            commits,
+            live_from,
+            has_flood,
+            groups_by_type: one_in(3),
+        }
     }
 
     pub fn events(&self) -> impl Iterator<Item = &Event> {

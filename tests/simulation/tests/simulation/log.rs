@@ -1,6 +1,7 @@
 //! The in-memory log behind an unreliable connection, whose reads can see half a commit.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -10,7 +11,7 @@ use foldstream_log::{
 };
 use tokio::time::Instant;
 
-use crate::world::{World, millis};
+use crate::world::{LEDGER, World, hinder, millis};
 
 pub struct Log {
     world: Arc<World>,
@@ -81,6 +82,10 @@ impl EventLog for Log {
         });
         self.world
             .mark_if(events.len() < stored, "half-visible commit read");
+        if events.len() < stored {
+            hinder();
+        }
+        let _ = LEDGER.try_with(|ledger| ledger.has_read_log.store(true, Ordering::Relaxed));
         let limit = if self.world.strikes(self.world.rates.short_page) {
             1
         } else {
@@ -110,6 +115,7 @@ impl EventLog for Log {
         cursor: Option<&str>,
         limit: usize,
     ) -> Result<StreamPage, Error> {
+        self.connect().await?;
         self.truth.list_streams(segment, cursor, limit).await
     }
 

@@ -1,4 +1,4 @@
-//! The production engine on in-memory stores, in virtual time, under faults chosen by a seed.
+//! The functions that ship, on in-memory stores, in virtual time, under faults chosen by a seed.
 //!
 //! Each run appends a history while concurrent workers get it late, twice and out of order, crash,
 //! and meet stores that throttle, lose replies and show half a transaction. Then the faults stop,
@@ -8,7 +8,9 @@
 mod application;
 mod check;
 mod history;
+mod jobs;
 mod log;
+mod payload;
 mod run;
 mod sinks;
 mod views;
@@ -26,12 +28,15 @@ const DEFAULT_SEEDS: u64 = 200;
 
 /// Rare branches that any run of the default length must reach, or it has proved little.
 const MARKS: &[&str] = &[
+    "archive republished",
+    "backfill resumed",
     "crash",
     "dead letter",
     "deduplicated",
     "effect behind a half-visible one",
     "effect parked",
     "effect repeated",
+    "flood cut short",
     "gap filled",
     "half-visible commit read",
     "half-visible transaction read",
@@ -40,12 +45,16 @@ const MARKS: &[&str] = &[
     "lease taken over",
     "lost race",
     "note changed under a retry",
+    "note for an outage",
     "note healed",
     "out of time",
+    "progress demanded",
     "repeated after the window",
+    "republished",
     "reply lost",
     "request landed late",
     "row rebuilt",
+    "shared group",
     "skipped",
     "write refused by its own retry",
 ];
@@ -132,4 +141,14 @@ fn it_fails_without_the_guard_on_a_streams_checkpoint() {
 #[test]
 fn it_fails_without_the_revision_of_a_note() {
     is_caught(Sabotage::NoteGuard);
+}
+
+#[test]
+fn it_fails_if_a_batch_is_read_one_key_after_another() {
+    let (seed, violation) =
+        search(0..2_000, Some(Sabotage::SerialReads)).expect_err("the simulator did not notice");
+    assert!(
+        violation.starts_with("`progress`"),
+        "seed {seed}: {violation}"
+    );
 }

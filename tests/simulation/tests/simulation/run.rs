@@ -4,21 +4,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use foldstream_lambda::{Backfill, Outbox, Projector, Publisher};
 use foldstream_log::{EntityId, Position};
-use foldstream_projection::{Consumer, Engine, Note, RowId, Rows, Span};
+use foldstream_messaging::Sink;
+use foldstream_projection::{Consumer, Engine, Feed, Note, RowId, Rows, Span};
 use futures::future::join_all;
 use futures::{TryStreamExt, join};
 use jiff::SignedDuration;
 use tokio::time::{Instant, sleep};
 
 use crate::application::application;
-use crate::check;
 use crate::history::{History, is_undecodable};
 use crate::log::Log;
 use crate::sinks::{Arrivals, Destination, Kind, SOURCE};
 use crate::views::Views;
-use crate::workers::{Function, Mapping, Worker};
-use crate::world::{Marks, Sabotage, World, millis, one_in};
+use crate::workers::{AMPLE, Function, Mapping, TIGHT, Worker, invoke, some_time};
+use crate::world::{Marks, Sabotage, World, gain, millis, one_in};
+use crate::{check, jobs};
 
 /// Longer than any stalled request, lease or backoff.
 const REST: Duration = Duration::from_secs(120);
@@ -34,7 +36,13 @@ struct Run {
     views: Views,
     arrivals: Arc<Arrivals>,
     workers: Vec<Worker>,
-    mappings: [Mapping; 4],
+    mappings: Vec<Mapping>,
+    /// The operator's, and one whose only FIFO destination is the archive.
+    engine: Engine,
+    archiver: Engine,
+    backfill: Backfill,
+    /// The FIFO topic, the standard one, and the archive.
+    topics: [Arc<dyn Sink>; 3],
     consumers: Vec<Consumer>,
 }
 
@@ -50,6 +58,7 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<Marks, String> {
         run.storm().await;
         run.calm().await;
         run.heal().await;
+        run.republish().await;
         run.replay().await;
         run.world.verdict()
     })
@@ -67,61 +76,77 @@ impl Run {
         );
         let (log, views) = (Arc::new(Log::new(&world)), Views::new(&world, &history));
         let arrivals = Arc::new(Arrivals::new(&world, &history));
-        let application = application(&world, &arrivals);
-        let [effects, ordered, topic] = [Kind::Effects, Kind::Ordered, Kind::Standard]
-            .map(|kind| Destination::new(kind, &arrivals));
-        let mut consumers: Vec<_> = application
-            .projections()
-            .map(|(_, consumer)| consumer)
-            .collect();
-        consumers.push(Consumer::Publisher {
-            destination: foldstream_messaging::Sink::profile(&*ordered)
-                .name()
-                .to_owned(),
-        });
-        let worker = |_| {
-            let (clock, skew) = (
-                Arc::clone(&world),
-                SignedDuration::from_millis(fastrand::i64(-100..=100)),
-            );
+        let application = application(&world, &history, &arrivals);
+        let kinds = [
+            Kind::Effects,
+            Kind::Ordered,
+            Kind::Standard,
+            Kind::Archive,
+            Kind::DeadLetters,
+        ];
+        let [effects, ordered, topic, archive, dead_letters] =
+            kinds.map(|kind| Destination::new(kind, &arrivals) as Arc<dyn Sink>);
+        let mut consumers: Vec<_> = application.projections().map(|(_, it)| it).collect();
+        let destination = ordered.profile().name().to_owned();
+        consumers.push(Consumer::Publisher { destination });
+        // With little memory, work has to take turns, and the history forgets.
+        let memory = if one_in(4) { 64 << 10 } else { 128 << 20 };
+        let engine = |fifo: &Arc<dyn Sink>| {
+            let clock = Arc::clone(&world);
+            let skew = SignedDuration::from_millis(fastrand::i64(-100..=100));
             let engine = Engine::builder(application.clone(), log.clone(), Arc::new(views.clone()))
                 .sink(foldstream_shop::EFFECTS, effects.clone())
-                .ordered(ordered.clone(), SOURCE)
+                .ordered(fifo.clone(), SOURCE)
                 .live_from(history.live_from)
+                .memory(memory)
                 .clock(move || clock.now() + skew);
-            Worker {
-                world: Arc::clone(&world),
-                engine: engine.build().unwrap(),
-                topic: topic.clone(),
-                arrivals: Arc::clone(&arrivals),
-            }
+            engine.build().unwrap()
         };
-        let workers = (0..fastrand::u8(2..=3)).map(worker).collect();
-        let functions = [
-            Function::Projector,
-            Function::Subscriber,
-            Function::OrderedPublisher,
-            Function::Publisher,
-        ];
-        let mappings = functions.map(|function| Mapping {
-            function,
-            waiting: Default::default(),
-            paused_until: Default::default(),
-        });
+        let publisher = |standard: bool, fifo: bool| {
+            let (sinks, engine) = (
+                Vec::from_iter(standard.then(|| topic.clone())),
+                fifo.then(|| engine(&ordered)),
+            );
+            Publisher::from_parts(&application, SOURCE, sinks, engine, dead_letters.clone())
+        };
+        let topics: &[_] = if one_in(2) {
+            &[(true, true)]
+        } else {
+            &[(true, false), (false, true)]
+        };
+        let projector = |feed| Projector::from_parts(engine(&ordered), feed, dead_letters.clone());
+        let worker = |_| Worker {
+            world: Arc::clone(&world),
+            projector: projector(Feed::Projector),
+            subscriber: projector(Feed::Subscriber),
+            publishers: topics
+                .iter()
+                .map(|&(standard, fifo)| publisher(standard, fifo))
+                .collect(),
+            outbox: Outbox::from_parts(engine(&ordered)),
+        };
+        let functions = [Function::Projector, Function::Subscriber].into_iter();
+        let mappings = functions
+            .chain((0..topics.len()).map(Function::Publisher))
+            .map(|function| Mapping {
+                function,
+                waiting: Default::default(),
+                paused_until: Default::default(),
+            });
         Self {
+            workers: (0..fastrand::u8(2..=3)).map(worker).collect(),
+            mappings: mappings.collect(),
+            engine: engine(&ordered),
+            archiver: engine(&archive),
+            backfill: Backfill::from_parts(engine(&ordered)),
+            topics: [ordered, topic, archive],
             world,
             history,
             log,
             views,
             arrivals,
-            workers,
-            mappings,
             consumers,
         }
-    }
-
-    fn engine(&self) -> &Engine {
-        &self.workers[0].engine
     }
 
     /// Writers, functions, sweeps, deploys and an operator, all at once and all under faults.
@@ -130,6 +155,10 @@ impl Run {
         let steps = self.history.commits.len();
         let write = async {
             for commit in &self.history.commits {
+                // The flood comes last, and is at times left for the calm, where no fault excuses a standstill.
+                if commit.len() > 100 && !one_in(4) {
+                    sleep(millis(pace) + REST * 4).await;
+                }
                 self.log.write(commit);
                 self.mappings.iter().for_each(|mapping| {
                     mapping
@@ -148,13 +177,13 @@ impl Run {
         let poll = join_all(polls.map(|(worker, mapping)| async move {
             for _ in 0..steps {
                 sleep(millis(pace)).await;
-                worker.poll(mapping).await;
+                worker.poll(mapping, some_time(&self.world)).await;
             }
         }));
         let sweep = join_all(self.workers.iter().map(|worker| async move {
             for _ in 0..steps / 3 {
                 sleep(millis(pace * 3)).await;
-                worker.sweep().await;
+                worker.sweep(some_time(&self.world)).await;
             }
         }));
         // Old and new code run side by side during a deploy, and deploys are rolled back.
@@ -169,16 +198,36 @@ impl Run {
         let operate = async {
             for _ in 0..steps {
                 sleep(millis(pace)).await;
-                self.workers[0]
-                    .invoke(async |deadline| self.operate(catches_up, deadline).await)
-                    .await;
+                if catches_up && one_in(4) {
+                    self.run_job().await;
+                }
+                // What an operator asks for may be done already, so no progress is demanded of it.
+                let operate = async |deadline| {
+                    gain();
+                    self.operate(catches_up, deadline).await
+                };
+                invoke(&self.world, "a command", some_time(&self.world), operate).await;
             }
         };
         join!(write, poll, sweep, deploy, operate);
     }
 
+    async fn run_job(&self) {
+        match fastrand::choice(&self.consumers).unwrap() {
+            Consumer::Publisher { .. } => {
+                jobs::republish(
+                    &self.world,
+                    &self.engine,
+                    self.topics[fastrand::usize(..2)].clone(),
+                )
+                .await
+            }
+            projection => jobs::backfill(&self.world, &self.backfill, projection).await,
+        };
+    }
+
     async fn operate(&self, catches_up: bool, deadline: Instant) {
-        let engine = self.engine();
+        let engine = &self.engine;
         let stream = EntityId::from(fastrand::choice(self.history.streams()).unwrap());
         let consumer = fastrand::choice(&self.consumers).unwrap();
         match fastrand::u8(..4) {
@@ -212,7 +261,7 @@ impl Run {
 
     /// A read at a stream's head shows the fold up to that head or a later one.
     async fn read_own_write(&self, stream: EntityId) {
-        let Ok(head) = self.engine().log().head(&stream).await else {
+        let Ok(head) = self.engine.log().head(&stream).await else {
             return;
         };
         let rows = Rows::new(foldstream_shop::open_orders(), Arc::new(self.views.clone()));
@@ -220,7 +269,7 @@ impl Run {
             .get_at_least(
                 stream.as_str(),
                 &Position::new(stream.clone(), head),
-                self.engine(),
+                &self.engine,
             )
             .await
         else {
@@ -245,11 +294,21 @@ impl Run {
         );
     }
 
+    /// A few invocations of each function, and of the sweep.
+    async fn deliver_some(&self, time: Duration) {
+        for _ in 0..3 {
+            for mapping in &self.mappings {
+                self.workers[0].poll(mapping, time).await;
+            }
+            self.workers[0].sweep(time).await;
+        }
+    }
+
     /// Delivers what is waiting, each event once: without faults nothing may be handed back.
     async fn deliver_all(&self) {
         for mapping in &self.mappings {
             for _ in 0..=mapping.waiting.lock().map(|waiting| waiting.len()).unwrap() {
-                self.workers[0].poll(mapping).await;
+                self.workers[0].poll(mapping, AMPLE).await;
             }
             let left = mapping.waiting.lock().unwrap().len();
             self.world.demand(left == 0, "no wedge", || {
@@ -260,12 +319,15 @@ impl Run {
 
     /// The faults stop, but the bugs stay.
     async fn calm(&self) {
-        self.world.calm();
+        self.world.set_calm(true);
         self.world.set_fixed(false);
         sleep(REST).await;
+        if self.history.has_flood || one_in(2) {
+            self.deliver_some(TIGHT).await;
+        }
         self.deliver_all().await;
         sleep(REST).await;
-        self.workers[1].sweep().await;
+        self.workers[1].sweep(AMPLE).await;
         check::only_poisoned_streams_wait(
             &self.world,
             &self.history,
@@ -277,10 +339,10 @@ impl Run {
     /// The fix is deployed. The operator only skips what no fix can decode, and retries parked effects.
     async fn heal(&self) {
         self.world.set_fixed(true);
-        let engine = self.engine();
+        let engine = &self.engine;
         for _ in 0..ROUNDS {
             sleep(REST).await;
-            self.workers[1].sweep().await;
+            self.workers[1].sweep(AMPLE).await;
             if self
                 .views
                 .items()
@@ -329,6 +391,29 @@ impl Run {
         );
     }
 
+    /// The faults return for a republish to a new FIFO topic, which must get all history in order.
+    async fn republish(&self) {
+        if self.world.is_broken() || !one_in(3) {
+            return;
+        }
+        let mut is_done = false;
+        for attempt in 0..8 {
+            self.world.set_calm(attempt == 7);
+            if self.world.is_calm() {
+                sleep(REST).await;
+            }
+            is_done = is_done
+                || jobs::republish(&self.world, &self.archiver, self.topics[2].clone()).await;
+        }
+        let archived: i64 = self.arrivals.record.lock().unwrap().archived.values().sum();
+        let events = self.history.events().count() as i64;
+        self.world
+            .demand(is_done && archived == events, "no loss", || {
+                format!("{archived} of {events} events were archived")
+            });
+        self.world.mark("archive republished");
+    }
+
     /// Everything is delivered again, backfilled and rebuilt, long after any deduplication.
     async fn replay(&self) {
         if self.world.is_broken() {
@@ -353,20 +438,19 @@ impl Run {
             .demand(spent <= REQUESTS_PER_EVENT * events, "bounded", || {
                 format!("repeating {events} events took {spent} requests")
             });
-        for (consumer, stream) in self.consumers.iter().flat_map(|consumer| {
-            self.history
-                .streams()
-                .into_iter()
-                .map(move |stream| (consumer, stream))
-        }) {
+        for consumer in &self.consumers {
+            let stream = fastrand::choice(self.history.streams()).unwrap().into();
             let caught_up = self
-                .engine()
-                .catch_up(consumer, &stream.into(), Span::ALL, far())
+                .engine
+                .catch_up(consumer, &stream, Span::ALL, far())
                 .await
                 .complete();
-            self.world.demand(caught_up.is_ok(), "quiet history", || {
-                format!("backfilling {consumer}: {caught_up:?}")
-            });
+            let is_done = matches!(consumer, Consumer::Publisher { .. })
+                || jobs::backfill(&self.world, &self.backfill, consumer).await;
+            self.world
+                .demand(caught_up.is_ok() && is_done, "quiet history", || {
+                    format!("backfilling {consumer}: {caught_up:?}")
+                });
         }
         for (key, item) in self
             .views
@@ -379,7 +463,7 @@ impl Run {
                 1,
                 check::text(item, "_key"),
             );
-            let rebuilt = self.engine().rebuild(&row, far()).await;
+            let rebuilt = self.engine.rebuild(&row, far()).await;
             self.world.demand(rebuilt.is_ok(), "quiet history", || {
                 format!("rebuilding {row}: {rebuilt:?}")
             });

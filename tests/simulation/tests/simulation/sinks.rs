@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use foldstream_log::Event;
 use foldstream_messaging::{Message, Outcome, Profile, Sink};
 use foldstream_projection::{Answer, Effect};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::history::History;
-use crate::world::{World, millis, one_in};
+use crate::history::{History, is_poison};
+use crate::world::{World, millis, one_in, spawn};
 
 /// A price at which the topics refuse an event for good, until the fix is deployed.
 pub const TOO_LARGE: i64 = 19;
@@ -33,6 +34,8 @@ pub struct Record {
     pub ordered: BTreeMap<String, usize>,
     /// The events that the standard topic or its dead-letter queue has.
     pub unordered: BTreeSet<String>,
+    /// By stream: how many of its events have arrived at the FIFO topic that only a republish feeds.
+    pub archived: BTreeMap<String, i64>,
     /// Every effect and FIFO message that was sent, repeats too.
     pub sends: u64,
 }
@@ -54,7 +57,7 @@ impl Arrivals {
 
     /// The user's own destination.
     pub async fn handle(self: Arc<Self>, effect: Effect) -> Answer {
-        let request = tokio::spawn(async move {
+        let request = spawn(async move {
             let world = &self.world;
             world.travel().await;
             if world.strikes(world.rates.refusal / 4.0) {
@@ -100,29 +103,78 @@ impl Arrivals {
         earlier.push(arrived);
     }
 
+    /// The message's event, which must be the log's, in the right group.
+    fn event_of(&self, message: &Message) -> &Event {
+        let id = Event::from_envelope(message.body()).unwrap().id;
+        let event = self.history.events().find(|event| event.id == id).unwrap();
+        let group = if self.history.groups_by_type {
+            &event.entity_type
+        } else {
+            event.entity_id.as_str()
+        };
+        self.world
+            .mark_if(self.history.groups_by_type, "shared group");
+        let is_right =
+            message.body() == event.to_envelope(SOURCE) && message.get_group() == Some(group);
+        self.world.demand(is_right, "compatible", || {
+            format!("{id} is not its envelope, or not in its group")
+        });
+        event
+    }
+
     fn ordered(&self, message: &Message) {
-        let stream = message.get_group().unwrap().to_owned();
-        let expected = self.history.published(&stream);
-        let place = expected
+        let event = self.event_of(message);
+        let (id, stream) = (&event.id, event.entity_id.as_str());
+        let place = self
+            .history
+            .published(stream)
             .iter()
-            .position(|event| Some(event.id.as_str()) == message.get_deduplication_id());
+            .position(|it| it.id == *id);
         let mut record = self.record.lock().unwrap();
-        let arrived = record.ordered.entry(stream).or_default();
-        let id = message.get_deduplication_id();
+        let arrived = record.ordered.entry(stream.to_owned()).or_default();
+        // Only a republish, which has deduplication ids of its own, may send what lies before `LIVE_FROM`.
+        let is_republished = message.get_deduplication_id() != Some(id);
+        self.world.mark_if(is_republished, "republished");
         self.world.demand(
-            place.is_some_and(|place| place <= *arrived),
+            place.map_or(is_republished, |place| place <= *arrived),
             "ordered",
-            || format!("{id:?} arrived after only {arrived} of its stream"),
+            || format!("{id} arrived after only {arrived} of its stream"),
         );
         let Some(place) = place else { return };
-        self.world.demand(
-            message.body() == expected[place].to_envelope(SOURCE),
-            "compatible",
-            || format!("{id:?} is not its envelope"),
+        self.world.mark_if(
+            place < *arrived && !is_republished,
+            "repeated after the window",
         );
-        self.world
-            .mark_if(place < *arrived, "repeated after the window");
         *arrived = (place + 1).max(*arrived);
+    }
+
+    fn archived(&self, message: &Message) {
+        let event = self.event_of(message);
+        let mut record = self.record.lock().unwrap();
+        let arrived = record
+            .archived
+            .entry(event.entity_id.to_string())
+            .or_default();
+        self.world
+            .demand(event.sequence.get() <= *arrived + 1, "ordered", || {
+                format!(
+                    "{} was archived after only {arrived} of its stream",
+                    event.id
+                )
+            });
+        *arrived = event.sequence.get().max(*arrived);
+    }
+
+    fn dead_letter(&self, id: &str) {
+        self.world.mark("dead letter");
+        let is_bad = self
+            .history
+            .events()
+            .any(|event| event.id == id && is_poison(event));
+        self.world.demand(is_bad, "no wedge", || {
+            format!("{id:?} was refused for a neighbour's fault")
+        });
+        self.record.lock().unwrap().unordered.insert(id.to_owned());
     }
 }
 
@@ -131,6 +183,8 @@ pub enum Kind {
     Effects,
     Ordered,
     Standard,
+    Archive,
+    DeadLetters,
 }
 
 #[derive(Clone)]
@@ -147,6 +201,8 @@ impl Destination {
             Kind::Effects => Profile::sqs("http://127.0.0.1/0/effects.fifo"),
             Kind::Ordered => Profile::sns("arn:aws:sns:local:0:events.fifo"),
             Kind::Standard => Profile::sns("arn:aws:sns:local:0:events"),
+            Kind::Archive => Profile::sns("arn:aws:sns:local:0:archive.fifo"),
+            Kind::DeadLetters => Profile::sqs("http://127.0.0.1/0/dead-letters"),
         };
         Arc::new(Self {
             kind,
@@ -157,23 +213,24 @@ impl Destination {
     }
 
     fn is_too_large(&self, message: &Message) -> bool {
-        let is_large = |event: foldstream_log::Event| {
+        let is_large = |event: Event| {
             String::from_utf8_lossy(&event.payload)
                 .contains(&format!("\"unitCents\":{TOO_LARGE}}}"))
         };
-        self.kind != Kind::Effects
+        ![Kind::Effects, Kind::DeadLetters].contains(&self.kind)
             && !self.arrivals.world.is_fixed()
-            && foldstream_log::Event::from_envelope(message.body()).is_ok_and(is_large)
+            && Event::from_envelope(message.body()).is_ok_and(is_large)
     }
 
     fn accept(&self, message: &Message) {
         let arrivals = &self.arrivals;
         if self.kind == Kind::Standard {
-            let id = foldstream_log::Event::from_envelope(message.body())
-                .unwrap()
-                .id;
+            let id = Event::from_envelope(message.body()).unwrap().id;
             arrivals.record.lock().unwrap().unordered.insert(id);
             return;
+        }
+        if self.kind == Kind::DeadLetters {
+            return arrivals.dead_letter(message.get_attribute("eventId").unwrap_or_default());
         }
         arrivals.record.lock().unwrap().sends += 1;
         let id = message.get_deduplication_id().unwrap();
@@ -187,6 +244,9 @@ impl Destination {
         seen.insert(id.to_owned(), Instant::now());
         if self.kind == Kind::Ordered {
             return arrivals.ordered(message);
+        }
+        if self.kind == Kind::Archive {
+            return arrivals.archived(message);
         }
         let attribute = |name| message.get_attribute(name).unwrap().to_owned();
         let arrived = Arrived {
@@ -233,7 +293,7 @@ impl Sink for Destination {
     }
 
     async fn send(&self, batch: &[&Message]) -> Vec<Outcome> {
-        tokio::spawn(self.clone().call(batch.iter().copied().cloned().collect()))
+        spawn(self.clone().call(batch.iter().copied().cloned().collect()))
             .await
             .unwrap()
     }

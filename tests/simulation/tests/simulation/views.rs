@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use foldstream_projection::store::{
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::check::{self, kind, number};
 use crate::history::History;
-use crate::world::{Sabotage, World, millis, one_in};
+use crate::world::{Sabotage, World, hinder, millis, one_in, spawn};
 
 #[derive(Clone)]
 pub struct Views(Arc<Inner>);
@@ -38,6 +39,7 @@ fn at_once<T>(request: impl Future<Output = Result<T, Error>>) -> Result<T, Erro
 }
 
 fn contended() -> Error {
+    hinder();
     Error::new(
         ErrorKind::Contended,
         "throttled, or in the way of a transaction",
@@ -69,7 +71,7 @@ impl Views {
     async fn submit(&self, writes: Vec<Write>, atomic: bool) -> Result<Written, Error> {
         let (inner, world) = (Arc::clone(&self.0), &self.0.world);
         let late = world.strikes(world.rates.lost_reply / 4.0);
-        let request = tokio::spawn(async move {
+        let request = spawn(async move {
             if late {
                 sleep(millis(3_000)).await;
                 inner.world.mark("request landed late");
@@ -77,6 +79,7 @@ impl Views {
             let clears_note = kind(&writes[0].key) == "note" && writes[0].action == Action::Delete;
             // Clearing a note is rare and brief, so it is slowed down to meet a park now and then.
             if clears_note && !inner.world.is_calm() {
+                hinder();
                 sleep(millis(2_000)).await;
             }
             inner.connect().await?;
@@ -150,6 +153,8 @@ impl Inner {
             self.truth.write(writes.remove(0))
         })?;
         if written == Written::Refused {
+            hinder();
+            self.world.mark_if(kind(&keys[0]) == "row", "lost race");
             return Ok(written);
         }
         let half_visible = atomic && self.world.strikes(self.world.rates.half_visible);
@@ -201,7 +206,7 @@ impl Inner {
             Some(Sabotage::NoteGuard) => {
                 kind(&write.key) == "note" && write.action == Action::Delete
             }
-            None => false,
+            Some(Sabotage::SerialReads) | None => false,
         };
         if unguarded {
             write.condition = None;
@@ -215,6 +220,7 @@ impl Inner {
             .get(key)
             .filter(|(_, shows, _)| *shows > Instant::now())?;
         self.world.mark("half-visible transaction read");
+        hinder();
         Some(before.clone())
     }
 
@@ -246,6 +252,9 @@ impl Inner {
 impl ViewStore for Views {
     async fn get(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {
         self.0.connect().await?;
+        if self.0.world.sabotage == Some(Sabotage::SerialReads) && keys.len() > 30 {
+            sleep(Duration::from_millis(10) * keys.len() as u32).await;
+        }
         let items = at_once(self.0.truth.get(keys))?;
         let items = keys
             .iter()
@@ -254,6 +263,11 @@ impl ViewStore for Views {
             .collect();
         sleep(millis(10)).await;
         Ok(items)
+    }
+
+    async fn get_within(&self, keys: &[Key], _: usize) -> Result<Option<Vec<Option<Item>>>, Error> {
+        let (items, world) = (self.get(keys).await?, &self.0.world);
+        Ok(Some(items).filter(|_| !world.strikes(world.rates.short_page / 4.0)))
     }
 
     async fn get_together(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {

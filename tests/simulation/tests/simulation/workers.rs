@@ -1,22 +1,26 @@
 //! Lambda's part: invocations that get events in any order, run side by side, and die.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use foldstream_lambda::{Outbox, Projector, Publisher};
 use foldstream_log::Event;
-use foldstream_messaging::{Message, Outcome, Sink, deliver};
-use foldstream_projection::{Engine, ErrorKind, Feed, Report};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::sinks::{Arrivals, SOURCE};
-use crate::world::{World, millis, one_in};
+use crate::payload;
+use crate::world::{LEDGER, Ledger, World, gain, millis, one_in};
+
+pub const AMPLE: Duration = Duration::from_secs(60);
+/// Enough for some sixty requests in a row, with which any invocation must get somewhere.
+pub const TIGHT: Duration = Duration::from_millis(900);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Function {
     Projector,
     Subscriber,
-    OrderedPublisher,
-    Publisher,
+    /// By its place among the worker's publishers.
+    Publisher(usize),
 }
 
 /// A function, and the events that it has not acknowledged.
@@ -30,50 +34,79 @@ pub struct Mapping {
 /// One instance of every function.
 pub struct Worker {
     pub world: Arc<World>,
-    pub engine: Engine,
-    pub topic: Arc<dyn Sink>,
-    pub arrivals: Arc<Arrivals>,
+    pub projector: Projector,
+    pub subscriber: Projector,
+    /// One for both topics, or one for each.
+    pub publishers: Vec<Publisher>,
+    pub outbox: Outbox,
+}
+
+/// How long an invocation gets. Under faults it is at times too short for anything.
+pub fn some_time(world: &World) -> Duration {
+    if !world.is_calm() && one_in(4) {
+        millis(1_200)
+    } else {
+        AMPLE
+    }
+}
+
+/// Runs an invocation, which may crash at any point. Otherwise it must end by its deadline, and must
+/// have [gained](gain) something unless a fault or a rival hindered it.
+pub async fn invoke<T>(
+    world: &World,
+    name: &str,
+    time: Duration,
+    handler: impl AsyncFnOnce(Instant) -> T,
+) -> Option<T> {
+    let (deadline, ledger) = (Instant::now() + time, Arc::new(Ledger::default()));
+    let work = LEDGER.scope(Arc::clone(&ledger), handler(deadline));
+    if world.strikes(world.rates.crash) {
+        let result = timeout(millis(300), work).await.ok();
+        world.mark_if(result.is_none(), "crash");
+        return result;
+    }
+    // Timers have a grain of a millisecond.
+    let result = timeout(time + Duration::from_millis(5), work).await.ok();
+    world.demand(result.is_some(), "bounded", || {
+        format!("{name} ran past its deadline")
+    });
+    if time >= TIGHT && !ledger.was_hindered.load(Ordering::Relaxed) {
+        world.mark("progress demanded");
+        world.demand(
+            ledger.has_gained.load(Ordering::Relaxed),
+            "progress",
+            || format!("{name} got nowhere in {time:?}"),
+        );
+    }
+    result
 }
 
 impl Worker {
-    /// Runs an invocation, which may crash at any point and must otherwise end by its deadline.
-    pub async fn invoke<T>(&self, handler: impl AsyncFnOnce(Instant) -> T) -> Option<T> {
-        let world = &self.world;
-        let time = if !world.is_calm() && one_in(4) {
-            millis(600)
-        } else {
-            Duration::from_secs(60)
-        };
-        let deadline = Instant::now() + time;
-        if world.strikes(world.rates.crash) {
-            let result = timeout(millis(300), handler(deadline)).await.ok();
-            world.mark_if(result.is_none(), "crash");
-            return result;
-        }
-        // Timers have a grain of a millisecond.
-        let result = timeout(time + Duration::from_millis(5), handler(deadline))
-            .await
-            .ok();
-        world.demand(result.is_some(), "bounded", || {
-            "an invocation ran past its deadline".to_owned()
-        });
-        result
-    }
-
     /// Hands some waiting events to the function, and keeps those that it does not acknowledge.
-    pub async fn poll(&self, mapping: &Mapping) {
+    pub async fn poll(&self, mapping: &Mapping, time: Duration) {
         let paused_until = *mapping.paused_until.lock().unwrap();
         sleep_until(paused_until.unwrap_or_else(Instant::now)).await;
         let batch = self.take_batch(mapping);
         if batch.is_empty() {
             return;
         }
-        let unfinished = self
-            .invoke(async |deadline| self.handle(mapping.function, batch.clone(), deadline).await)
-            .await;
+        let handler = async |deadline| self.handle(mapping.function, &batch, deadline).await;
+        let unfinished = invoke(
+            &self.world,
+            &format!("{:?}", mapping.function),
+            time,
+            handler,
+        )
+        .await;
+        let is_cut_short = unfinished.as_ref().is_some_and(|it| !it.is_empty());
+        self.world.mark_if(
+            is_cut_short && batch.len() > 100 && self.world.is_calm(),
+            "flood cut short",
+        );
         if unfinished
             .as_ref()
             .is_none_or(|unfinished| !unfinished.is_empty())
+            && !self.world.is_calm()
             && one_in(12)
         {
             *mapping.paused_until.lock().unwrap() = Some(Instant::now() + Duration::from_secs(360));
@@ -84,7 +117,9 @@ impl Worker {
             (Some(unfinished), Function::Subscriber) => unfinished.contains(&place),
             (Some(unfinished), _) => unfinished.first().is_some_and(|first| *first <= place),
         };
-        mapping.waiting.lock().unwrap().extend(
+        // They are the oldest, so they come first again.
+        mapping.waiting.lock().unwrap().splice(
+            ..0,
             batch
                 .into_iter()
                 .enumerate()
@@ -98,7 +133,11 @@ impl Worker {
         if !one_in(3) {
             fastrand::shuffle(&mut waiting);
         }
-        let size = fastrand::usize(1..=8).min(waiting.len());
+        let size = if waiting.len() > 100 {
+            waiting.len()
+        } else {
+            fastrand::usize(1..=8).min(waiting.len())
+        };
         let mut batch: Vec<_> = waiting.drain(..size).collect();
         for event in batch
             .clone()
@@ -114,78 +153,54 @@ impl Worker {
         batch
     }
 
-    async fn handle(&self, function: Function, batch: Vec<Event>, deadline: Instant) -> Vec<usize> {
-        let report = match function {
-            Function::Projector => self.engine.project(Feed::Projector, batch, deadline).await,
-            Function::Subscriber => self.engine.project(Feed::Subscriber, batch, deadline).await,
-            Function::OrderedPublisher => self.engine.publish(batch, deadline).await,
-            Function::Publisher => return self.publish(&batch, deadline).await,
-        };
-        self.observe(&report);
-        report.unfinished
-    }
-
-    async fn publish(&self, batch: &[Event], deadline: Instant) -> Vec<usize> {
-        let messages: Vec<_> = batch
-            .iter()
-            .map(|event| Message::for_event(event, SOURCE, self.topic.profile()))
-            .collect();
-        let mut unfinished = Vec::new();
-        for (place, outcome) in deliver(&*self.topic, &messages, deadline)
-            .await
-            .into_iter()
-            .enumerate()
-        {
-            match outcome {
-                Outcome::Sent => {}
-                Outcome::Retry(_) => unfinished.push(place),
-                Outcome::Never(_) => {
-                    let event = &batch[place];
-                    self.world.mark("dead letter");
-                    self.world
-                        .demand(crate::history::is_poison(event), "no wedge", || {
-                            format!("{} was refused for a neighbour's fault", event.id)
-                        });
-                    self.arrivals
-                        .record
-                        .lock()
-                        .unwrap()
-                        .unordered
-                        .insert(event.id.clone());
-                }
+    /// Gives the places of the records that the function's response hands back.
+    async fn handle(&self, function: Function, batch: &[Event], deadline: Instant) -> Vec<usize> {
+        let response = match function {
+            Function::Projector => {
+                self.projector
+                    .handle(&payload::from_stream(batch), deadline)
+                    .await
             }
+            Function::Subscriber => {
+                self.subscriber
+                    .handle(&payload::from_queue(batch), deadline)
+                    .await
+            }
+            Function::Publisher(place) => {
+                self.publishers[place]
+                    .handle(&payload::from_stream(batch), deadline)
+                    .await
+            }
+        };
+        let unfinished: Vec<_> = response
+            .unwrap()
+            .failures()
+            .map(|id| id.parse().unwrap())
+            .collect();
+        let has_read_log = LEDGER.with(|ledger| ledger.has_read_log.load(Ordering::Relaxed));
+        self.world.mark_if(has_read_log, "gap filled");
+        let is_any_acknowledged = match function {
+            Function::Subscriber => unfinished.len() < batch.len(),
+            _ => unfinished.first() != Some(&0),
+        };
+        if is_any_acknowledged {
+            gain();
         }
         unfinished
     }
 
-    pub async fn sweep(&self) {
-        if let Some(report) = self
-            .invoke(async |deadline| self.engine.sweep(deadline).await)
-            .await
-        {
-            self.observe(&report);
-        }
-    }
-
-    fn observe(&self, report: &Report) {
-        let (world, counts) = (&self.world, report.counts);
-        world.mark_if(counts.gap_filled > 0, "gap filled");
-        world.mark_if(counts.conflicts > 0, "lost race");
-        world.mark_if(counts.healed > 0, "note healed");
-        world.mark_if(counts.effects_parked > 0, "effect parked");
-        world.mark_if(
-            report
-                .parked
-                .iter()
-                .any(|failure| failure.reason.contains("hole")),
-            "hole parked",
-        );
-        world.mark_if(
-            report
-                .errors
-                .iter()
-                .any(|error| error.kind() == ErrorKind::OutOfTime),
-            "out of time",
-        );
+    pub async fn sweep(&self, time: Duration) {
+        let handler = async |deadline| {
+            let swept = self.outbox.handle("{}", deadline).await;
+            self.world.mark_if(
+                swept.as_ref().is_ok_and(|swept| swept.out_of_time),
+                "out of time",
+            );
+            // One that says that it is through may have had nothing to do. The run's end checks that.
+            if swept.is_ok_and(|swept| !swept.out_of_time) {
+                gain();
+            }
+        };
+        invoke(&self.world, "the sweep", time, handler).await;
     }
 }

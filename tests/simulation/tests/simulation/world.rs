@@ -4,8 +4,8 @@
 //! from tokio's paused clock. One thread and one seed therefore give one run.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -13,13 +13,13 @@ use tokio::time::{Instant, sleep};
 
 pub type Marks = BTreeMap<&'static str, u64>;
 
-/// A guard that the store ignores, to show that the simulator notices.
+/// A guard that the store ignores, or a read that it slows down, to show that the simulator notices.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(clippy::enum_variant_names)]
 pub enum Sabotage {
     RowGuard,
     CheckpointGuard,
     NoteGuard,
+    SerialReads,
 }
 
 /// How likely each fault is. A seed turns some off altogether: faults that always come together hide each other.
@@ -44,6 +44,36 @@ pub struct World {
     fixed: AtomicBool,
     marks: Mutex<Marks>,
     violation: Mutex<Option<String>>,
+}
+
+/// What one invocation has met and done, in its own task and in the requests that it started.
+#[derive(Default)]
+pub struct Ledger {
+    /// A fault or a rival got in its way.
+    pub was_hindered: AtomicBool,
+    /// It stored something that it will not have to do again.
+    pub has_gained: AtomicBool,
+    pub has_read_log: AtomicBool,
+}
+
+tokio::task_local! {
+    pub static LEDGER: Arc<Ledger>;
+}
+
+pub fn hinder() {
+    let _ = LEDGER.try_with(|ledger| ledger.was_hindered.store(true, Ordering::Relaxed));
+}
+
+pub fn gain() {
+    let _ = LEDGER.try_with(|ledger| ledger.has_gained.store(true, Ordering::Relaxed));
+}
+
+/// Starts a request that lands even if its sender has crashed.
+pub fn spawn<T: Send + 'static>(
+    request: impl Future<Output = T> + Send + 'static,
+) -> tokio::task::JoinHandle<T> {
+    let ledger = LEDGER.try_with(Arc::clone).unwrap_or_default();
+    tokio::spawn(LEDGER.scope(ledger, request))
 }
 
 pub fn millis(most: u64) -> Duration {
@@ -95,7 +125,11 @@ impl World {
 
     /// Whether a fault with this rate strikes.
     pub fn strikes(&self, rate: f64) -> bool {
-        !self.is_calm() && fastrand::f64() < rate
+        let strikes = !self.is_calm() && fastrand::f64() < rate;
+        if strikes {
+            hinder();
+        }
+        strikes
     }
 
     /// Counts a request, and lets it travel. A stalled one outlasts a lease.
@@ -109,9 +143,9 @@ impl World {
         .await;
     }
 
-    /// Stops the faults of stores, sinks and workers.
-    pub fn calm(&self) {
-        self.calm.store(true, Ordering::Relaxed);
+    /// Stops the faults of stores, sinks and workers, or starts them again.
+    pub fn set_calm(&self, calm: bool) {
+        self.calm.store(calm, Ordering::Relaxed);
     }
 
     pub fn is_calm(&self) -> bool {
