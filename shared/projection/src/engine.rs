@@ -20,7 +20,7 @@ use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
 /// | To | Call |
 /// | --- | --- |
 /// | make one | [`builder`](Self::builder); [`dry_run`](Self::dry_run) for a copy that changes nothing |
-/// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish), [`publish_beside_standard`](Self::publish_beside_standard) |
+/// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish), [`publish_beside`](Self::publish_beside) |
 /// | finish what was left | [`sweep`](Self::sweep), on a schedule |
 /// | mend a parked stream | [`notes`](Self::notes) or [`note`](Self::note), then [`retry`](Self::retry), [`skip`](Self::skip) or [`discard`](Self::discard); [`retry_each`](Self::retry_each) and [`skip_each`](Self::skip_each) for many |
 /// | mend a row's effects | [`outboxes`](Self::outboxes) or [`pending`](Self::pending), then [`retry_effect`](Self::retry_effect), [`skip_effect`](Self::skip_effect) or [`skip_effects`](Self::skip_effects), then [`drain`](Self::drain) or [`drain_all`](Self::drain_all) |

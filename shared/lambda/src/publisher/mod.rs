@@ -122,9 +122,12 @@ impl Publisher {
                 Some(engine.publish(std::mem::take(&mut events), stop).await),
             ),
             Some(engine) => {
-                let standard = self.standard.send(&events, &self.filter, stop);
-                let ordered = engine.publish_beside_standard(events.clone(), stop);
-                let (sent, report) = futures::join!(standard, ordered);
+                let mut sent = (Vec::new(), 0);
+                let standard = async {
+                    sent = self.standard.send(&events, &self.filter, stop).await;
+                    !sent.0.iter().any(|it| matches!(it, Outcome::Retry(_)))
+                };
+                let report = engine.publish_beside(standard, events.clone(), stop).await;
                 (sent, Some(report))
             }
         };

@@ -106,8 +106,9 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
 
     /// Lets DynamoDB delete a tombstone this long after its last write: at least an hour.
     ///
-    /// With checkpoints in the row they go with it, and an event that is redelivered later still
-    /// is folded afresh. There it must be at least 14 days, and the projection cannot have effects.
+    /// With checkpoints in the row they go with it. The row's next event, new or redelivered, then
+    /// has its own stream folded from the start and no other, so a row that several streams feed is
+    /// miscounted. There it must be at least 14 days, and the projection cannot have effects.
     pub fn expire_tombstones(mut self, after: Duration) -> Self {
         self.definition.expiry = Some(after);
         self

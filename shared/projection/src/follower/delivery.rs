@@ -5,20 +5,13 @@ use std::sync::Arc;
 
 use foldstream_log::{Event, Sequence};
 use futures::FutureExt;
-use futures::future::join_all;
+use futures::future::{OptionFuture, Ready, join_all};
 use tokio::time::Instant;
 
 use super::{Follower, Following};
 use crate::deadline::wind_down;
 use crate::pass::{History, SharedEvent};
 use crate::{Consumer, Engine, Error, Feed, Report};
-
-/// The other destinations that get a batch.
-#[derive(PartialEq)]
-enum Neighbours {
-    Fifo,
-    Standard,
-}
 
 struct Delivery {
     /// The event at each place of the batch; `None` for one that is not valid.
@@ -113,48 +106,52 @@ impl Engine {
     /// stream's events first arrive in order and with no hole.
     ///
     /// An event that a destination can never take parks its stream there and counts as done. So does
-    /// one that a destination fails to take twice while another is sound, which must not wait for it.
+    /// one that a destination fails to take twice while another is sound, which would otherwise
+    /// get the same batch again and again.
     pub async fn publish(&self, events: Vec<Event>, deadline: Instant) -> Report {
-        self.publish_with(events, Neighbours::Fifo, deadline).await
+        self.publish_with(events, None::<Ready<bool>>, deadline)
+            .await
     }
 
-    /// As [`publish`](Self::publish), where the same batch also goes to a standard destination. That
-    /// would get every event again for as long as the batch is handed back.
-    pub async fn publish_beside_standard(&self, events: Vec<Event>, deadline: Instant) -> Report {
-        self.publish_with(events, Neighbours::Standard, deadline)
-            .await
+    /// As [`publish`](Self::publish), beside `standard`, which sends the same batch to standard
+    /// destinations by the deadline and says whether they are sound.
+    pub async fn publish_beside(
+        &self,
+        standard: impl Future<Output = bool>,
+        events: Vec<Event>,
+        deadline: Instant,
+    ) -> Report {
+        self.publish_with(events, Some(standard), deadline).await
     }
 
     async fn publish_with(
         &self,
         events: Vec<Event>,
-        neighbours: Neighbours,
+        standard: Option<impl Future<Output = bool>>,
         deadline: Instant,
     ) -> Report {
         let follower = Follower::new(self);
         let consumers = follower.follow_all(self.ordered.iter().map(|sink| sink.consumer()));
         let delivery = Delivery::new(events, &follower.as_stored);
-        let has_standard = neighbours == Neighbours::Standard;
         // A whole batch may need notes, which takes longer than winding down.
         let for_notes = deadline.saturating_duration_since(Instant::now()) / 4;
-        let has_others = has_standard || consumers.len() > 1;
-        delivery
-            .run(
-                &consumers,
-                if has_others {
-                    deadline - for_notes
-                } else {
-                    deadline
-                },
-            )
-            .await;
+        let has_others = standard.is_some() || consumers.len() > 1;
+        let run = delivery.run(
+            &consumers,
+            if has_others {
+                deadline - for_notes
+            } else {
+                deadline
+            },
+        );
+        let (standard, ()) = futures::join!(OptionFuture::from(standard), run);
         let is_sound = |it: &Following<'_>| {
             delivery
                 .events
                 .iter()
                 .all(|event| it.pass.may_acknowledge(event.stream()))
         };
-        if has_standard || consumers.iter().any(is_sound) {
+        if standard == Some(true) || consumers.iter().any(is_sound) {
             for Following { pass, .. } in &consumers {
                 let reason = format!(
                     "the destination has fallen behind: {}",

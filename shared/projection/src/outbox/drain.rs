@@ -1,5 +1,9 @@
 //! Sending the effects of many rows, each under a [`Claim`] of its own.
 
+use std::collections::VecDeque;
+
+use futures::future::ready;
+use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::Instant;
 
@@ -61,18 +65,29 @@ impl<'a> Drainer<'a> {
         at_once: usize,
         stop: Instant,
     ) -> bool {
-        let mut left = self.drain_rows(rows, at_once, Turn::First, stop).await;
-        while !left.is_empty() && Instant::now() < stop {
-            let turn = if left.len() > at_once {
-                Turn::Later
-            } else {
-                Turn::Whole
-            };
-            left = self
-                .drain_rows(stream::iter(left), at_once, turn, stop)
-                .await;
+        let mut left = VecDeque::from(self.drain_rows(rows, at_once, Turn::First, stop).await);
+        let mut running = FuturesUnordered::new();
+        loop {
+            while running.len() < at_once
+                && Instant::now() < stop
+                && let Some(row) = left.pop_front()
+            {
+                let others_wait = running.len() + left.len() >= at_once;
+                running.push(self.take_turn(
+                    row,
+                    if others_wait {
+                        Turn::Later
+                    } else {
+                        Turn::Whole
+                    },
+                    stop,
+                ));
+            }
+            match running.next().await {
+                Some(row) => left.extend(row),
+                None => return left.is_empty(),
+            }
         }
-        left.is_empty()
     }
 
     /// Gives the rows that still have effects due.
@@ -83,15 +98,19 @@ impl<'a> Drainer<'a> {
         turn: Turn,
         stop: Instant,
     ) -> Vec<RowId> {
-        let drain = |row: RowId| async move {
-            let has_more = self.tally.check(self.drain_row(&row, turn, stop).await);
-            stream::iter((has_more == Some(true)).then_some(row))
-        };
-        rows.map(drain)
+        let turns = rows.map(|row| self.take_turn(row, turn, stop));
+        turns
             .buffer_unordered(at_once)
-            .flatten()
+            .filter_map(ready)
             .collect()
             .await
+    }
+
+    /// Gives the row back if it still has effects due.
+    async fn take_turn(&self, row: RowId, turn: Turn, stop: Instant) -> Option<RowId> {
+        self.tally
+            .check(self.drain_row(&row, turn, stop).await)?
+            .then_some(row)
     }
 
     /// True if its turn or the time ended with effects still due.

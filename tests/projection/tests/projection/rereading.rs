@@ -1,11 +1,11 @@
-//! Rows that are read back, and `latest` rows that are folded again.
+//! Rows that are read back, and rows that are folded again.
 
 use foldstream_log::Sequence;
 use foldstream_projection::{Change, Placement, Projection, Source};
 use serde::{Deserialize, Serialize};
 
-use crate::till::{PLACEMENTS, Takings, Till, rang, row_id};
-use crate::world::{World, ample, deliver};
+use crate::till::{PLACEMENTS, Takings, Till, closed, rang, row_id};
+use crate::world::{HOUR, World, ample, deliver, key};
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Coins {
@@ -80,5 +80,29 @@ async fn rebuilding_a_latest_row_falls_back_to_the_newest_event_that_is_still_ac
         assert!(engine.rebuild(&row_id("t"), ample()).await.unwrap());
         assert_eq!(world.total(Placement::InRow, "t").await, total);
         assert_eq!(world.stored_row("t").await["_checkpoints"]["t"], 3_000);
+    }
+}
+
+/// The exception that `docs/promises.md` states, with its example.
+#[tokio::test]
+async fn only_with_checkpoints_in_the_row_does_an_expired_tombstone_miscount_several_streams() {
+    for (placement, remover, total) in [
+        (Placement::InRow, "a", 1),
+        (Placement::InRow, "b", 6),
+        (Placement::PerStream, "b", 1),
+    ] {
+        let world = World::memory();
+        let engine = world.engine(world.bug.quiet(placement).expire_tombstones(HOUR * 24 * 14));
+        deliver(&engine, &world.append("a", &[rang("r", 5)]).await).await;
+        deliver(&engine, &world.append(remover, &[closed("r")]).await).await;
+        assert!(world.stored_row("r").await["_expires"].is_number());
+        world
+            .views
+            .delete(&[key("row#takings#1#r", "row")])
+            .await
+            .unwrap();
+        let newest = world.append("a", &[rang("r", 1)]).await.pop().unwrap();
+        deliver(&engine, &[newest]).await;
+        assert_eq!(world.total(placement, "r").await, Some(total));
     }
 }
