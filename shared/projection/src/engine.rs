@@ -1,10 +1,11 @@
 //! The engine: an application joined to its log, its view store and its sinks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use foldstream_log::EventLog;
 use foldstream_messaging::Sink;
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use crate::budget;
 use crate::format::outbox::Outbox;
@@ -45,6 +46,8 @@ pub struct Engine {
 pub(crate) struct OrderedSink {
     pub(crate) sink: Arc<dyn Sink>,
     pub(crate) source: String,
+    /// When it last took nothing within the whole send timeout, unless it has taken something since.
+    pub(crate) hung_at: Arc<Mutex<Option<Instant>>>,
 }
 
 impl OrderedSink {
@@ -82,8 +85,12 @@ impl EngineBuilder {
     /// Adds a FIFO destination for [`Engine::publish`], with the envelopes' `source`. Its
     /// checkpoints are kept under the sink's name, so a renamed destination starts from the beginning.
     pub fn ordered(mut self, sink: Arc<dyn Sink>, source: impl Into<String>) -> Self {
-        let source = source.into();
-        self.engine.ordered.push(OrderedSink { sink, source });
+        let (source, hung_at) = (source.into(), Arc::default());
+        self.engine.ordered.push(OrderedSink {
+            sink,
+            source,
+            hung_at,
+        });
         self
     }
 

@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use crate::deadline::{by, wind_down};
 use crate::engine::OrderedSink;
 use crate::format::checkpoint::Checkpoint;
+use crate::mutex::lock;
 use crate::pass::{Gap, Lane, Next, Pass, Portion, Purpose, Scope, SharedEvent};
 use crate::reason::Brief;
 use crate::store::limits::MAX_ACTIONS;
@@ -33,6 +34,10 @@ const SAVES_AT_ONCE: usize = 200;
 const EVENTS_PER_SEND: usize = 10;
 /// Gaps of one set that are read at once. Each read can bring 1 MB, into a function of 128 MB.
 const READS_AT_ONCE: usize = 4;
+/// After a destination has hung, it gets only a short time to answer for a while. Every delivery
+/// would otherwise wait out the whole timeout, and the other destinations with it.
+const TIMEOUT_AFTER_HANG: Duration = Duration::from_millis(500);
+const HANG_REMEMBERED: Duration = Duration::from_secs(60);
 /// Every commit before an event this old has landed.
 const LANDED: Duration = Duration::from_secs(60);
 
@@ -40,7 +45,7 @@ const LANDED: Duration = Duration::from_secs(60);
 pub(crate) struct Publishing<'a> {
     pass: &'a Pass<'a>,
     sink: Arc<dyn Sink>,
-    source: &'a str,
+    ordered: &'a OrderedSink,
     /// The destination has not answered in time, so no further set waits for it.
     hangs: AtomicBool,
 }
@@ -57,11 +62,11 @@ enum Move {
 
 impl<'a> Publishing<'a> {
     pub(crate) fn new(pass: &'a Pass<'a>, ordered: &'a OrderedSink) -> Self {
-        let (sink, source) = (pass.engine.unless_dry(&ordered.sink), &ordered.source);
+        let sink = pass.engine.unless_dry(&ordered.sink);
         Self {
             pass,
             sink,
-            source,
+            ordered,
             hangs: false.into(),
         }
     }
@@ -103,11 +108,11 @@ impl<'a> Publishing<'a> {
             .for_each(|(goal, stored)| goal.advance(stored.sequence));
     }
 
-    /// Sends and saves, `most` times or until the lanes are over. Gives their stored checkpoints.
+    /// Sends and saves, that many `times` or until the lanes are over. Gives their stored checkpoints.
     async fn publish_set(
         &self,
         lanes: &mut [Lane],
-        most: usize,
+        times: usize,
         saves: usize,
         deadline: Instant,
     ) -> Vec<Checkpoint> {
@@ -119,7 +124,7 @@ impl<'a> Publishing<'a> {
         let Some(mut stored) = pass.tally.check(read) else {
             return Vec::new();
         };
-        for _ in 0..most {
+        for _ in 0..times {
             let sends = async {
                 for _ in 0..EVENTS_PER_SAVE / self.run_length() {
                     if lanes.iter().all(Lane::is_over) {
@@ -204,7 +209,7 @@ impl<'a> Publishing<'a> {
                             sending.push((place, event.sequence));
                             messages.push(Message::for_event(
                                 event,
-                                self.source,
+                                &self.ordered.source,
                                 self.sink.profile(),
                             ));
                         }
@@ -215,13 +220,7 @@ impl<'a> Publishing<'a> {
         }
         self.start_all(lanes, starts, &mut failures).await?;
         let (mut stopped, mut blocked) = (None, BTreeSet::new());
-        let limit = stop.min(Instant::now() + self.pass.engine.settings().send_timeout);
-        let outcomes = deliver(&*self.sink, &messages, limit).await;
-        // A slow destination is given more time, and one that took nothing is not.
-        let timed_out = !messages.is_empty() && Instant::now() >= limit;
-        let is_slow = timed_out && limit < stop && outcomes.contains(&Outcome::Sent);
-        self.hangs
-            .fetch_or(timed_out && !is_slow, Ordering::Relaxed);
+        let (outcomes, is_slow) = self.deliver(&messages, stop).await;
         for (((place, sequence), message), outcome) in
             sending.into_iter().zip(&messages).zip(outcomes)
         {
@@ -270,6 +269,34 @@ impl<'a> Publishing<'a> {
                 .fail_unless_skipped(&mut lanes[place], sequence, reason);
         }
         Ok(())
+    }
+
+    /// Sends the messages. Also says whether some were only cut off since the destination is slow,
+    /// and may go on: it took others in that time.
+    async fn deliver(&self, messages: &[Message], stop: Instant) -> (Vec<Outcome>, bool) {
+        let (timeout, hung_at) = (
+            self.pass.engine.settings().send_timeout,
+            &self.ordered.hung_at,
+        );
+        let has_hung = lock(hung_at).is_some_and(|at| at.elapsed() < HANG_REMEMBERED);
+        let timeout = if has_hung {
+            timeout.min(TIMEOUT_AFTER_HANG)
+        } else {
+            timeout
+        };
+        let limit = stop.min(Instant::now() + timeout);
+        let outcomes = deliver(&*self.sink, messages, limit).await;
+        let timed_out = !messages.is_empty() && limit < stop && Instant::now() >= limit;
+        let took_some = outcomes.contains(&Outcome::Sent);
+        if took_some {
+            *lock(hung_at) = None;
+        } else if timed_out {
+            self.hangs.store(true, Ordering::Relaxed);
+            if !has_hung {
+                *lock(hung_at) = Some(Instant::now());
+            }
+        }
+        (outcomes, timed_out && took_some)
     }
 
     /// Takes each of these lanes over the hole before its oldest event. A log that never had that
@@ -355,7 +382,8 @@ impl<'a> Publishing<'a> {
         if *waiting || !application.filter().matches(event) {
             return Move::Pass(event.sequence);
         }
-        message(application, event, self.source, &*self.sink).map_or_else(Move::Fail, Move::Send)
+        message(application, event, &self.ordered.source, &*self.sink)
+            .map_or_else(Move::Fail, Move::Send)
     }
 }
 

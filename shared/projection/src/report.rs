@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use foldstream_log::{EntityId, Sequence};
 
 use crate::mutex::lock;
-use crate::{Consumer, Error, RowId};
+use crate::{Consumer, Error, ErrorKind, RowId};
 
 /// What became of a row's events. Where they differ, the later variant stands for the row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,9 +118,8 @@ impl Report {
 
     pub(crate) fn error(&mut self, error: Error) {
         let text = error.to_string();
-        if self.errors.len() < MAX_ERRORS
-            && self.errors.iter().all(|known| known.to_string() != text)
-        {
+        let has_room = self.errors.len() < MAX_ERRORS || error.kind() == ErrorKind::OutOfTime;
+        if has_room && self.errors.iter().all(|known| known.to_string() != text) {
             self.errors.push(error);
         }
     }

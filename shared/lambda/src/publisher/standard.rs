@@ -27,30 +27,40 @@ impl Standard {
         filter: &EventFilter,
         deadline: Instant,
     ) -> (Vec<Outcome>, u64) {
-        let mut accepted = 0;
-        let mut outcomes = vec![Outcome::Sent; events.len()];
-        for window in windows(events, filter, WINDOW_BYTES / self.sinks.len().max(1)) {
-            // Each list of copies is one event, which is sent once.
-            let copies: Vec<_> = window.chunk_by(|a, b| events[*a] == events[*b]).collect();
-            let mut sends = Vec::new();
-            for sink in &self.sinks {
-                let message = |copies: &&[usize]| {
-                    Message::for_event(&events[copies[0]], &self.source, sink.profile())
-                };
-                let messages: Vec<_> = copies.iter().map(message).collect();
-                sends.push(async move { deliver(&**sink, &messages, deadline).await });
-            }
-            for (sink, results) in self.sinks.iter().zip(join_all(sends).await) {
-                for (copies, result) in copies.iter().zip(results) {
-                    accepted += u64::from(result == Outcome::Sent);
-                    for &index in *copies {
-                        merge(
-                            &mut outcomes[index],
-                            &result,
-                            &events[index],
-                            sink.profile().name(),
-                        );
-                    }
+        let windows = windows(events, filter, WINDOW_BYTES / self.sinks.len().max(1));
+        // Each list of copies is one event, which is sent once.
+        let same = |a: &usize, b: &usize| events[*a] == events[*b];
+        let windows: Vec<Vec<_>> = windows
+            .iter()
+            .map(|it| it.chunk_by(same).collect())
+            .collect();
+        let mut sends = Vec::new();
+        for sink in &self.sinks {
+            let windows = &windows;
+            // Each goes at its own pace, so that one which hangs keeps nothing from the others.
+            sends.push(async move {
+                let mut results = Vec::new();
+                for window in windows {
+                    let message = |copies: &&[usize]| {
+                        Message::for_event(&events[copies[0]], &self.source, sink.profile())
+                    };
+                    let messages: Vec<_> = window.iter().map(message).collect();
+                    results.extend(deliver(&**sink, &messages, deadline).await);
+                }
+                results
+            });
+        }
+        let (mut outcomes, mut accepted) = (vec![Outcome::Sent; events.len()], 0);
+        for (sink, results) in self.sinks.iter().zip(join_all(sends).await) {
+            for (copies, result) in windows.iter().flatten().zip(results) {
+                accepted += u64::from(result == Outcome::Sent);
+                for &index in *copies {
+                    merge(
+                        &mut outcomes[index],
+                        &result,
+                        &events[index],
+                        sink.profile().name(),
+                    );
                 }
             }
         }

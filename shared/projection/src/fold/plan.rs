@@ -13,7 +13,7 @@ use crate::deadline::by;
 use crate::pass::{Purpose, Reading, Scope, SharedEvent};
 use crate::store::Key;
 use crate::store::limits::MAX_ACTIONS;
-use crate::store::reads::{READ_WEIGHT, ReadSize};
+use crate::store::reads::{READ_WEIGHT, ROW_WEIGHT};
 use crate::{Error, Placement, RowOutcome};
 
 /// A row that keeps its own checkpoints, and the events that address it.
@@ -93,7 +93,7 @@ impl Fold<'_> {
     }
 
     async fn fold_rows(&self, rows: Vec<RowWork>) -> Result<(), Error> {
-        let (mut rest, mut size) = (&rows[..], ReadSize::new());
+        let mut rest = &rows[..];
         while !rest.is_empty() {
             let next = &rest[..rest.len().min(MAX_ACTIONS)];
             let wanted: Vec<_> = next
@@ -113,9 +113,9 @@ impl Fold<'_> {
                 .pass
                 .budget
                 .rows
-                .reserve(READ_WEIGHT.min(next.len() << 20))
+                .reserve(READ_WEIGHT.min(next.len() * ROW_WEIGHT))
                 .await;
-            let (read, weight) = self.read_rows(&wanted, &mut size, streams).await?;
+            let (read, weight) = self.read_rows(&wanted, streams).await?;
             lease.resize(weight);
             let (work, after) = rest.split_at(read.len());
             self.fold_read_rows(work, read).await?;

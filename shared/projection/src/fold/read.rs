@@ -14,7 +14,6 @@ use crate::mutex::lock;
 use crate::reason::Brief;
 use crate::store::Key;
 use crate::store::limits::MAX_ACTIONS;
-use crate::store::reads::ReadSize;
 
 impl Fold<'_> {
     /// Reads the first few of the `wanted` rows, which are distinct, and gives them with their weight.
@@ -22,7 +21,6 @@ impl Fold<'_> {
     pub(crate) async fn read_rows<'s>(
         &self,
         wanted: &[(String, Key)],
-        size: &mut ReadSize,
         streams: impl Fn(usize) -> Vec<&'s EntityId> + Send,
     ) -> Result<(RowsByKey, usize), Error> {
         let (engine, wanted) = (self.pass.engine, &wanted[..wanted.len().min(MAX_ACTIONS)]);
@@ -42,7 +40,10 @@ impl Fold<'_> {
             }
             keys
         };
-        let read = engine.reader().first_few(size, &locations, small).await?;
+        let read = engine
+            .reader()
+            .first_few(&self.pass.rows_per_read, &locations, small)
+            .await?;
         let mut small = read.small.into_iter();
         self.pass.keep_skips(&unread, small.by_ref());
         let decode = |((key, location), item): (&(String, Key), _)| {
@@ -74,7 +75,6 @@ impl Fold<'_> {
         &self,
         rows: &mut RowsByKey,
         inputs: &[Input],
-        size: &mut ReadSize,
     ) -> Result<Result<usize, InputFailure>, Error> {
         let lanes = inputs
             .iter()
@@ -111,9 +111,7 @@ impl Fold<'_> {
                 let reason = "the event's rows are too large to be held together; give the function more memory";
                 return Ok(Err((place, sequence, reason.to_owned())));
             }
-            let (read, added) = self
-                .read_rows(&missing[count..], size, |_| Vec::new())
-                .await?;
+            let (read, added) = self.read_rows(&missing[count..], |_| Vec::new()).await?;
             (count, weight) = (count + read.len(), weight + added);
             rows.extend(read);
         }

@@ -6,14 +6,15 @@ use super::input::{Input, InputEvents, InputFailure};
 use super::step::{RowsByKey, Step};
 use super::{Fold, Rules};
 use crate::budget::item_weight;
+use crate::format::row;
 use crate::mutex::lock;
 use crate::pass::{Lane, Portion, Purpose, Scope};
 use crate::reason::shortened;
-use crate::store::reads::{READ_WEIGHT, ReadSize};
+use crate::store::reads::{READ_WEIGHT, ROW_WEIGHT};
 use crate::store::{Action, Write, Written};
 use crate::{Error, ErrorKind, RowOutcome};
 
-/// Between steps no lease covers the rows of a per-stream projection, so heavier ones are read again.
+/// Between steps no lease covers what rows have grown to, so heavier ones are dropped and read again.
 const MAX_KEPT_WEIGHT: usize = 1 << 20;
 
 pub(super) enum Attempt {
@@ -32,7 +33,7 @@ fn write_weight(write: &Write) -> usize {
 
 impl Fold<'_> {
     /// Works until every input is over. `rows` is what has been read, and is kept current, so that
-    /// a row which step after step writes is read only once.
+    /// a small row which step after step writes is read only once.
     pub(super) async fn work(
         &self,
         scope: Scope<'_>,
@@ -40,76 +41,104 @@ impl Fold<'_> {
         mut inputs: Vec<Input>,
     ) -> Result<(), Error> {
         let mut backoff = self.pass.engine.settings().conflicts.start();
-        let (mut limit, mut size) = (usize::MAX, ReadSize::new());
+        let mut limit = usize::MAX;
         loop {
             self.close_finished(scope, rows, &mut inputs);
             if inputs.is_empty() {
                 return Ok(());
             }
-            self.pass.tally.check(
-                self.pass
-                    .gather(Input::lanes(&mut inputs), Portion::of(Purpose::Gap))
-                    .await,
-            );
-            let to_read = if let Scope::Streams = scope {
-                READ_WEIGHT
-            } else {
-                1
-            };
-            let (mut lease, mut weight) = (self.pass.budget.steps.reserve(to_read).await, 0);
-            if let Scope::Streams = scope {
-                match self.read_for_step(rows, &inputs, &mut size).await? {
-                    Ok(read) => weight = read,
+            let gather = self
+                .pass
+                .gather(Input::lanes(&mut inputs), Portion::of(Purpose::Gap));
+            self.pass.tally.check(gather.await);
+            let (attempt, step, weight) =
+                match self.attempt(scope, rows, &mut inputs, limit).await? {
+                    Ok(attempted) => attempted,
                     Err(failure) => {
                         self.fail_all(scope, &mut inputs, vec![failure]).await?;
                         continue;
                     }
-                }
-            }
-            let rules = Rules {
-                limit,
-                ..self.rules(scope)
-            };
-            let mut step = Step::fold(&rules, rows, &inputs);
-            let attempt = match step.writes(&rules, rows, &inputs) {
-                Ok(writes) => {
-                    weight += writes.iter().map(write_weight).sum::<usize>();
-                    lease.resize(weight);
-                    self.store(writes).await?
-                }
-                Err(reason) => Attempt::Unstorable(reason),
-            };
-            let failures = match (attempt, step.taken.as_slice()) {
+                };
+            let mut failures = Vec::new();
+            match (attempt, step.taken.as_slice()) {
                 (Attempt::Stored, _) => {
                     backoff.reset();
                     limit = limit.saturating_mul(2);
-                    let failures = self.take_in(step, rows, &mut inputs);
-                    if matches!(scope, Scope::Streams) && weight > MAX_KEPT_WEIGHT {
-                        rows.clear();
-                    }
-                    failures
+                    failures = self.take_in(step, rows, &mut inputs);
                 }
                 (Attempt::Lost, _) => {
+                    drop(step);
+                    rows.clear();
                     self.pass.tally.count(|counts| counts.conflicts += 1);
-                    drop((step, lease));
                     backoff.lost("a row").await?;
-                    self.read_again(scope, rows, &mut inputs).await?;
-                    continue;
+                    if let Scope::Streams = scope {
+                        self.pass
+                            .read_checkpoints(Input::lanes(&mut inputs))
+                            .await?;
+                    }
                 }
                 (Attempt::Unstorable(reason), []) => {
                     return Err(Error::new(ErrorKind::Unstorable, reason));
                 }
                 (Attempt::Unstorable(reason), &[(place, sequence)]) => {
-                    vec![(place, sequence, reason)]
+                    failures.push((place, sequence, reason))
                 }
                 // Halving finds the event that is at fault, and commits those before it on the way.
-                (Attempt::Unstorable(_), taken) => {
-                    limit = taken.len() / 2;
-                    continue;
-                }
-            };
+                (Attempt::Unstorable(_), taken) => limit = taken.len() / 2,
+            }
+            if weight > MAX_KEPT_WEIGHT {
+                rows.clear();
+            }
             self.fail_all(scope, &mut inputs, failures).await?;
         }
+    }
+
+    /// Reads the rows that are not at hand, folds up to `limit` events and writes them, all under
+    /// one lease. Gives how that ended, the step, and the weight of what was read and written.
+    async fn attempt(
+        &self,
+        scope: Scope<'_>,
+        rows: &mut RowsByKey,
+        inputs: &mut Vec<Input>,
+        limit: usize,
+    ) -> Result<Result<(Attempt, Step, usize), InputFailure>, Error> {
+        let has_its_row = matches!(scope, Scope::Row(_)) && !rows.is_empty();
+        let to_read = match scope {
+            Scope::Row(_) if has_its_row => 0,
+            Scope::Row(_) => ROW_WEIGHT,
+            Scope::Streams => READ_WEIGHT,
+        };
+        // Even with nothing to read, a step waits while other steps have overdrawn the pool.
+        let mut lease = self.pass.budget.steps.reserve(to_read).await;
+        let mut weight = 0;
+        match scope {
+            Scope::Row(_) if has_its_row => {}
+            Scope::Row(key) => {
+                let location = row::locate(self.definition, key).map_err(Error::invalid)?;
+                (*rows, weight) = self
+                    .read_rows(&[(key.to_owned(), location)], |_| Vec::new())
+                    .await?;
+                self.close_finished(scope, rows, inputs);
+            }
+            Scope::Streams => match self.read_for_step(rows, inputs).await? {
+                Ok(read) => weight = read,
+                Err(failure) => return Ok(Err(failure)),
+            },
+        }
+        let rules = Rules {
+            limit,
+            ..self.rules(scope)
+        };
+        let mut step = Step::fold(&rules, rows, inputs);
+        let attempt = match step.writes(&rules, rows, inputs) {
+            Ok(writes) => {
+                weight += writes.iter().map(write_weight).sum::<usize>();
+                lease.resize(weight);
+                self.store(writes).await?
+            }
+            Err(reason) => Attempt::Unstorable(reason),
+        };
+        Ok(Ok((attempt, step, weight)))
     }
 
     fn close_finished(&self, scope: Scope<'_>, rows: &RowsByKey, inputs: &mut Vec<Input>) {
@@ -150,26 +179,6 @@ impl Fold<'_> {
                 _ => Err(error),
             },
         }
-    }
-
-    async fn read_again(
-        &self,
-        scope: Scope<'_>,
-        rows: &mut RowsByKey,
-        inputs: &mut [Input],
-    ) -> Result<(), Error> {
-        let stale = std::mem::take(rows).into_iter();
-        let stale: Vec<_> = stale.map(|(key, row)| (key, row.location)).collect();
-        match scope {
-            Scope::Row(_) => {
-                *rows = self
-                    .read_rows(&stale, &mut ReadSize::new(), |_| Vec::new())
-                    .await?
-                    .0
-            }
-            Scope::Streams => drop(self.pass.read_checkpoints(Input::lanes(inputs)).await?),
-        }
-        Ok(())
     }
 
     /// Takes in a step that is now stored. Gives its failures.

@@ -59,7 +59,8 @@ pub(crate) struct Follower<'a> {
 pub(crate) struct Following<'a> {
     pub(crate) pass: Pass<'a>,
     role: Role<'a>,
-    has_waited_in_vain: AtomicBool,
+    /// A drain has used up its time and sent nothing, so further effects are left to the sweep.
+    drain_timed_out: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -112,7 +113,7 @@ impl<'a> Follower<'a> {
         Ok(Following {
             pass: self.pass(consumer.clone()),
             role,
-            has_waited_in_vain: false.into(),
+            drain_timed_out: false.into(),
         })
     }
 
@@ -207,10 +208,10 @@ impl Following<'_> {
             let rows = keys.iter().map(|key| definition.row_id(key)).collect();
             let drainer = Drainer::new(pass.engine, &pass.tally, pass.budget.effects.clone());
             // Waiting for a destination that hangs after every round would leave no time for folding.
-            if !self.has_waited_in_vain.load(Ordering::Relaxed)
+            if !self.drain_timed_out.load(Ordering::Relaxed)
                 && !drainer.drain_fresh(rows, deadline).await
             {
-                self.has_waited_in_vain.store(true, Ordering::Relaxed);
+                self.drain_timed_out.store(true, Ordering::Relaxed);
             }
         }
     }

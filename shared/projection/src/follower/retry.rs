@@ -8,11 +8,11 @@ use tokio::time::Instant;
 
 use super::{Follower, Following};
 use crate::deadline::{by, wind_down};
-use crate::format::sweep::due_after_failures;
+use crate::format::sweep::{NEVER, due_after_failures};
 use crate::pass::Lane;
 use crate::store::Written;
 use crate::store::limits::MAX_ACTIONS;
-use crate::{Consumer, Engine, Error, Failure, Note};
+use crate::{Consumer, Engine, Error, ErrorKind, Failure, Note};
 
 /// A note is moved up once this many of its events are handled, so a retry that is killed keeps them.
 const EVENTS_PER_SAVE: i64 = 500;
@@ -75,20 +75,27 @@ impl Retry {
     /// off and does not kill every sweep. `None` if the note has been retried or cleared meanwhile.
     pub(crate) async fn counted(engine: &Engine, note: Note) -> Result<Option<Self>, Error> {
         let mut retry = Self::new(engine, note);
-        let mut counted = retry.stored.clone();
-        retry.count_failure(&mut counted);
-        if engine.write(counted.put()).await? == Written::Refused {
-            // A delivery has widened it, which is no reason to wait, or the write was repeated.
-            let current = engine.note(&counted.consumer, &counted.stream).await?;
+        let mut backoff = engine.settings().conflicts.start();
+        loop {
+            let mut counted = retry.stored.clone();
+            retry.count_failure(&mut counted);
+            let is_stored = engine.write(counted.put()).await? != Written::Refused;
+            let current = match is_stored {
+                true => Some(counted.clone()),
+                false => engine.note(&counted.consumer, &counted.stream).await?,
+            };
+            // A delivery that has widened it leaves it due. A write is also refused by its own repeat.
             let is_ours = |it: &Note| it.due == retry.found.due || it.revision == counted.revision;
             let Some(current) = current.filter(is_ours) else {
                 return Ok(None);
             };
             (retry.found.from, retry.found.through) = (current.from, current.through);
-            counted = current;
+            retry.stored = current;
+            if retry.stored.revision == counted.revision {
+                return Ok(Some(retry));
+            }
+            backoff.lost("the note").await?;
         }
-        retry.stored = counted;
-        Ok(Some(retry))
     }
 
     fn count_failure(&self, note: &mut Note) {
@@ -163,6 +170,10 @@ impl Following<'_> {
             .pass
             .failure(&lane.stream)
             .filter(|_| !lane.is_stalled());
+        // An outage that let it get nowhere backs it off too, but never leaves it to an operator.
+        let is_outage =
+            lane.is_stalled() && self.pass.tally.first_error().kind() != ErrorKind::OutOfTime;
+        let backs_off = is_outage && lane.at < retry.found.from && retry.next_due != NEVER;
         let mut backoff = engine.settings().conflicts.start();
         loop {
             let (found, stored) = (&retry.found, &retry.stored);
@@ -170,7 +181,7 @@ impl Following<'_> {
             match &mut retried {
                 Retried::Failed(left) => retry.count_failure(left),
                 // It has not failed after all. It goes behind the notes that are due already.
-                Retried::Unfinished(left) if is_last => {
+                Retried::Unfinished(left) if is_last && !backs_off => {
                     (left.retries, left.due) =
                         (found.retries, found.due.max(engine.now().as_millisecond()));
                 }

@@ -125,7 +125,7 @@ impl Note {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Skips {
     runs: Vec<Skip>,
-    /// Why the record cannot be read. No gap is filled then, since any event in it may be a skipped one.
+    /// Why the record cannot be read. A lane that knows this goes no further, since any event may be a skipped one.
     pub(crate) damage: Option<String>,
 }
 

@@ -180,30 +180,24 @@ impl Outbox {
         )
     }
 
-    /// Records delivery, under whatever `claim` the outbox now has: what was delivered stays
-    /// delivered. With none, any backoff or parking was for an effect that is now sent, and ends.
-    pub(crate) fn record(
-        &self,
-        sent: i64,
-        retired: i64,
-        claim: Option<&str>,
-        now: Timestamp,
-    ) -> Write {
+    /// Records delivery, under whatever claim the outbox now has: what was delivered stays delivered.
+    /// If `read` was backed off or parked for a failure, that was of an effect which is now sent.
+    pub(crate) fn record(&self, sent: i64, retired: i64, read: &Head, now: Timestamp) -> Write {
         let mut edits = vec![
             set(SENT, number(sent)),
             set(RETIRED, number(retired)),
             remove(ATTEMPTS),
             remove(REASON),
         ];
-        edits.extend(
-            claim
-                .is_none()
-                .then(|| set(sweep::DUE, number(now.as_millisecond()))),
-        );
-        let guards = vec![
+        let mut guards = vec![
             Condition::AtMost(SENT.into(), sent - 1),
-            unchanged(CLAIM, claim.map(text)),
+            unchanged(CLAIM, read.claim.as_deref().map(text)),
         ];
+        match (&read.claim, &read.reason) {
+            (Some(_), _) => {}
+            (None, Some(_)) => edits.push(set(sweep::DUE, number(now.as_millisecond()))),
+            (None, None) => guards.push(Condition::Absent(REASON.into())),
+        }
         self.update(edits, Condition::All(guards))
     }
 

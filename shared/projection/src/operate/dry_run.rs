@@ -85,6 +85,22 @@ impl Copies {
         Ok(())
     }
 
+    /// Those of `keys` that must be read from the real store.
+    async fn unknown(&mut self, keys: &[Key]) -> Result<Vec<Key>, Error> {
+        if self.known.len() > MAX_KEPT {
+            self.forget().await?;
+        }
+        let unknown = keys.iter().filter(|key| !self.known.contains(key));
+        Ok(unknown.cloned().collect())
+    }
+
+    async fn learn_all(&mut self, keys: Vec<Key>, items: Vec<Option<Item>>) -> Result<(), Error> {
+        for (key, item) in keys.into_iter().zip(items) {
+            self.learn(key, item).await?;
+        }
+        Ok(())
+    }
+
     async fn learn(&mut self, key: Key, item: Option<Item>) -> Result<(), Error> {
         if self.known.insert(key.clone())
             && let Some(item) = item
@@ -99,18 +115,9 @@ impl Overlay {
     /// Copies the items in, and holds them there.
     async fn load(&self, keys: &[Key]) -> Result<tokio::sync::MutexGuard<'_, Copies>, Error> {
         let mut kept = self.kept.lock().await;
-        if kept.known.len() > MAX_KEPT {
-            kept.forget().await?;
-        }
-        let unknown: Vec<_> = keys
-            .iter()
-            .filter(|key| !kept.known.contains(key))
-            .cloned()
-            .collect();
+        let unknown = kept.unknown(keys).await?;
         let items = self.real.get(&unknown).await?;
-        for (key, item) in unknown.into_iter().zip(items) {
-            kept.learn(key, item).await?;
-        }
+        kept.learn_all(unknown, items).await?;
         Ok(kept)
     }
 }
@@ -119,6 +126,20 @@ impl Overlay {
 impl ViewStore for Overlay {
     async fn get(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {
         self.load(keys).await?.items.get(keys).await
+    }
+
+    async fn get_within(
+        &self,
+        keys: &[Key],
+        max_bytes: usize,
+    ) -> Result<Option<Vec<Option<Item>>>, Error> {
+        let mut kept = self.kept.lock().await;
+        let unknown = kept.unknown(keys).await?;
+        let Some(items) = self.real.get_within(&unknown, max_bytes).await? else {
+            return Ok(None);
+        };
+        kept.learn_all(unknown, items).await?;
+        kept.items.get_within(keys, max_bytes).await
     }
 
     async fn get_together(&self, keys: &[Key]) -> Result<Vec<Option<Item>>, Error> {

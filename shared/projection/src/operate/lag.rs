@@ -10,7 +10,6 @@ use crate::fold::Fold;
 use crate::follower::Follower;
 use crate::pass::{Lane, Portion, Purpose, Reading, SharedEvent};
 use crate::store::Key;
-use crate::store::reads::ReadSize;
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
 /// How many of a stream's last events a probe looks at.
@@ -63,17 +62,15 @@ impl Expected {
         engine: &Engine,
         definition: &Definition,
     ) -> Result<Vec<Finding>, Error> {
-        let (wanted, mut size, mut done) = (self.rows(), ReadSize::new(), 0);
+        let (wanted, mut done) = (self.rows(), 0);
         let (mut rest, mut findings) = (
             std::mem::take(&mut self.0).into_iter().peekable(),
             Vec::new(),
         );
+        let pass = Follower::new(engine).pass(definition.consumer());
+        let fold = Fold::new(&pass, definition);
         while done < wanted.len() {
-            let pass = Follower::new(engine).pass(definition.consumer());
-            let fold = Fold::new(&pass, definition);
-            let (rows, _) = fold
-                .read_rows(&wanted[done..], &mut size, |_| Vec::new())
-                .await?;
+            let (rows, _) = fold.read_rows(&wanted[done..], |_| Vec::new()).await?;
             done += rows.len();
             let part = Vec::from_iter(std::iter::from_fn(|| {
                 rest.next_if(|((key, _), _)| rows.contains_key(key))

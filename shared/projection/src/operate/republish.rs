@@ -170,7 +170,7 @@ impl Republish {
         while !lanes.iter().all(Lane::is_over) {
             let portion = Portion {
                 events: worker.next_round().await?,
-                ..Portion::of(Purpose::Send)
+                ..Portion::of(Purpose::Republish)
             };
             by(
                 worker.stop,

@@ -21,7 +21,6 @@ use crate::format::keys;
 use crate::format::row::{self, Row};
 use crate::mutex::lock;
 use crate::pass::{Lane, Portion, Purpose, Reading};
-use crate::store::reads::ReadSize;
 use crate::store::{Item, Scan};
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
@@ -374,11 +373,9 @@ impl Verifier<'_> {
         if self.definition.adoption.is_none() || self.definition.placement != Placement::InRow {
             return Ok(());
         }
-        let (wanted, mut size, mut done) = (expected.rows(), ReadSize::new(), 0);
+        let (wanted, mut done) = (expected.rows(), 0);
         while done < wanted.len() {
-            let (rows, _) = fold
-                .read_rows(&wanted[done..], &mut size, |_| Vec::new())
-                .await?;
+            let (rows, _) = fold.read_rows(&wanted[done..], |_| Vec::new()).await?;
             done += rows.len();
             let is_legacy = |row: &Row| {
                 row.changed.is_none() && row.removed.is_none() && !row.checkpoints.is_empty()

@@ -17,7 +17,6 @@ use crate::follower::Follower;
 use crate::format::row::Row;
 use crate::pass::{Lane, Pass, SharedEvent};
 use crate::store::Key;
-use crate::store::reads::ReadSize;
 
 /// A row that changes during every one of these walks is counted as busy.
 const WALKS: usize = 5;
@@ -148,10 +147,10 @@ impl Verifier<'_> {
             .iter()
             .map(|(key, doubt)| (key.clone(), doubt.location.clone()))
             .collect();
-        let (mut rest, mut left, mut size) = (doubts.into_iter(), BTreeMap::new(), ReadSize::new());
+        let (mut rest, mut left) = (doubts.into_iter(), BTreeMap::new());
         while rest.len() > 0 {
             let (wanted, mut judged) = (&wanted[wanted.len() - rest.len()..], 0);
-            let (rows, _) = fold.read_rows(wanted, &mut size, |_| Vec::new()).await?;
+            let (rows, _) = fold.read_rows(wanted, |_| Vec::new()).await?;
             for (stored, (key, mut doubt)) in rows.into_values().zip(rest.by_ref()) {
                 let absent = Row::absent(key.clone(), doubt.location.clone());
                 let held_still = stored.revision == doubt.revision;

@@ -32,10 +32,12 @@ const ABANDONED: &str =
 /// How long a row may keep its place. Every turn is long enough for one effect.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Turn {
+    /// Until its outbox is empty or the time is up.
     Whole,
-    /// Briefly, and for one destination only: another one might hang, in a place that is not its own.
+    /// For [`TURN`], and only while its effects go to the same destination. The row has one of that
+    /// destination's places, which a different destination must not keep by hanging.
     First,
-    /// Briefly.
+    /// For [`TURN`], to any destination.
     Later,
 }
 
@@ -255,18 +257,18 @@ impl<'a> Claim<'a> {
     }
 
     async fn record(&self, sent: i64) -> Result<(), Error> {
-        let (engine, mut claim) = (self.engine, Some(self.token.clone()));
+        let (engine, mut read) = (self.engine, self.head.clone());
         let mut backoff = engine.settings().conflicts.start();
         loop {
-            let record =
-                self.outbox
-                    .record(sent, self.head.retired, claim.as_deref(), engine.now());
+            let record = self
+                .outbox
+                .record(sent, self.head.retired, &read, engine.now());
             if engine.write(record).await? != Written::Refused {
                 return Ok(());
             }
             match self.read_head().await? {
                 head if head.sent >= sent => return Ok(()),
-                head => claim = head.claim,
+                head => read = head,
             }
             backoff.lost("an outbox").await?;
         }

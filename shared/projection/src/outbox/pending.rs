@@ -70,7 +70,7 @@ impl Engine {
         mut heads: Vec<(RowId, Head)>,
     ) -> BoxStream<'_, Result<Vec<Pending>, Error>> {
         heads.retain(|(_, head)| head.due.is_some());
-        let page = move |(mut heads, mut size): (Vec<(RowId, Head)>, ReadSize)| async move {
+        let page = move |(mut heads, size): (Vec<(RowId, Head)>, ReadSize)| async move {
             if heads.is_empty() {
                 return Ok(None);
             }
@@ -79,7 +79,7 @@ impl Engine {
             let keys: Vec<_> = heads.iter().take(MAX_ACTIONS).map(key).collect();
             let read = self
                 .reader()
-                .first_few(&mut size, &keys, |_| Vec::new())
+                .first_few(&size, &keys, |_| Vec::new())
                 .await?;
             let described = heads.drain(..read.large.len()).zip(read.large);
             let page = described.map(|((row, head), item)| Pending {
@@ -92,7 +92,7 @@ impl Engine {
             });
             Ok(Some((page.collect(), (heads, size))))
         };
-        stream::try_unfold((heads, ReadSize::new()), page).boxed()
+        stream::try_unfold((heads, ReadSize::default()), page).boxed()
     }
 
     /// Makes parked or backed-off effects due now, with fresh attempts. [`drain`](Self::drain) or

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldstream_log::EntityId;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use tokio::time::Instant;
 
 use super::{Gap, Lane, Next, Pass, Wanted};
 use crate::budget::{Lease, page_weight};
@@ -19,6 +21,8 @@ const MAX_GATHERED: usize = 1_000;
 /// No further read starts once a set of lanes holds this much.
 const MAX_GATHERED_BYTES: usize = 2 << 20;
 
+/// Nor after this long. A hole takes several looks, and what was gathered should not wait for them all.
+const MAX_GATHER_TIME: Duration = Duration::from_millis(250);
 /// How much more a lane asks for after a read that it has got through.
 const GROWTH: usize = 4;
 
@@ -34,12 +38,12 @@ pub(crate) struct Portion {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    /// To be folded or sent by the lanes themselves, which get even shares.
+    /// What lanes lack, to be folded or published from their own queues. They get even shares.
     Gap,
     /// A round for rows. Long streams go one after another, which takes fewer reads and writes.
     Fold,
-    /// A round for a destination, which can only send different streams at once: even shares.
-    Send,
+    /// A round of a republish. Only different streams can be sent at once, so they get even shares.
+    Republish,
 }
 
 impl Portion {
@@ -123,7 +127,7 @@ impl Pass<'_> {
         let share = (most / lanes.len().max(1)).max(1);
         let held = lanes.iter().flat_map(|lane| lane.events());
         let mut bytes: usize = held.map(|event| event.weight()).sum();
-        bytes += lanes.iter().filter(|lane| lane.lease.is_some()).count();
+        let mut has_some = lanes.iter().any(|lane| !lane.queue.is_empty());
         lanes.retain(|lane| lane.queue.is_empty());
         if let Err(error) = self.prepare(&mut lanes, portion.purpose).await {
             lanes.into_iter().for_each(Lane::stall);
@@ -145,21 +149,22 @@ impl Pass<'_> {
         }
         let pool = match portion.purpose {
             Purpose::Gap => &self.budget.gaps,
-            Purpose::Fold | Purpose::Send => &self.budget.rounds,
+            Purpose::Fold | Purpose::Republish => &self.budget.rounds,
         };
         let at_once = self.engine.settings().concurrency.min(portion.reads);
         let (mut lanes, mut reads) = (lanes.into_iter().peekable(), FuturesUnordered::new());
-        let (mut asked, mut result) = (0, Ok(()));
+        let (began, mut asked, mut result) = (Instant::now(), 0, Ok(()));
         loop {
             while reads.len() < at_once
                 && bytes < MAX_GATHERED_BYTES
                 && asked < most
+                && !(has_some && began.elapsed() >= MAX_GATHER_TIME)
                 && let Some(lane) = lanes.peek()
             {
                 let (size, mut lease) = (size(lane).min(most - asked), None);
                 if portion.purpose != Purpose::Gap || self.needs_log(lane) {
                     // To wait for memory while holding some could be to wait for ever.
-                    lease = match reads.is_empty() && bytes == 0 {
+                    lease = match reads.is_empty() && !has_some {
                         true => Some(pool.reserve(page_weight(size)).await),
                         false => pool.try_reserve(page_weight(size)),
                     };
@@ -171,7 +176,7 @@ impl Pass<'_> {
                 reads.extend(lanes.next().map(|lane| self.fill(lane, size, lease)));
             }
             match reads.next().await {
-                Some(Ok(added)) => bytes += added,
+                Some(Ok(added)) => (bytes, has_some) = (bytes + added, true),
                 Some(Err(error)) => result = result.and(Err(error)),
                 None => return result,
             }
@@ -191,8 +196,8 @@ impl Pass<'_> {
         let new = lanes
             .iter()
             .filter(|lane| lane.read_size.is_none() && is_reading(lane));
-        let mut doubted = BTreeSet::from_iter(new.map(|lane| &lane.stream));
-        doubted.retain(|stream| {
+        let mut maybe_parked = BTreeSet::from_iter(new.map(|lane| &lane.stream));
+        maybe_parked.retain(|stream| {
             self.with(stream, |state| {
                 // A round reads no more than its share, and so bounds the lanes that it is handed to.
                 state.has_note = state
@@ -206,13 +211,13 @@ impl Pass<'_> {
             .filter(|lane| lane.skips.is_none() && is_reading(lane));
         let (streams, mut keys) = self.unread_skips(lacking.map(|lane| &lane.stream));
         keys.extend(
-            doubted
+            maybe_parked
                 .iter()
                 .map(|stream| Note::key(&self.consumer, stream)),
         );
         let mut items = self.engine.get(&keys).await?.into_iter();
         self.keep_skips(&streams, items.by_ref());
-        for (stream, note) in doubted.into_iter().zip(items) {
+        for (stream, note) in maybe_parked.into_iter().zip(items) {
             self.with(stream, |state| state.has_note = Some(note.is_some()));
         }
         for lane in lanes {
@@ -230,14 +235,14 @@ impl Pass<'_> {
             .is_some()
     }
 
-    /// Queues up to `most` events, and gives their weight, which is above zero.
+    /// Queues up to `most` events, and gives their weight.
     async fn fill(
         &self,
         lane: &mut Lane,
         most: usize,
         mut lease: Option<Lease>,
     ) -> Result<usize, Error> {
-        let (mut after, mut bytes, room) = (lane.at, 1, page_weight(most));
+        let (mut after, mut bytes, room) = (lane.at, 0, page_weight(most));
         while after < lane.target && lane.queue.len() < most && bytes < room {
             let wanted = Wanted {
                 stream: &lane.stream,

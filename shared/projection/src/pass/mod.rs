@@ -21,6 +21,7 @@ use crate::format::note::Skips;
 use crate::mutex::lock;
 use crate::reason::shortened;
 use crate::report::Tally;
+use crate::store::reads::ReadSize;
 use crate::{Consumer, Engine, Failure};
 
 /// Who keeps a stream's checkpoint, and so what a piece of work is for.
@@ -37,6 +38,7 @@ pub(crate) struct Pass<'a> {
     pub(crate) consumer: Consumer,
     pub(crate) history: Arc<History<'a>>,
     pub(crate) budget: Arc<Budget>,
+    pub(crate) rows_per_read: ReadSize,
     pub(crate) tally: Tally,
     /// The keys of the rows that have effects to send.
     pub(crate) undrained: Mutex<BTreeSet<String>>,
@@ -88,13 +90,14 @@ impl<'a> Pass<'a> {
         history: Arc<History<'a>>,
         budget: Arc<Budget>,
     ) -> Self {
-        let (tally, undrained, streams, parking) = Default::default();
+        let (rows_per_read, tally, undrained, streams, parking) = Default::default();
         Self {
             engine,
             consumer,
             history,
             budget,
             parking,
+            rows_per_read,
             tally,
             undrained,
             streams,

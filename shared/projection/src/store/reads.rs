@@ -1,6 +1,7 @@
 //! Reading more keys than one request takes, and items that may be large.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::future::try_join_all;
 
@@ -17,12 +18,15 @@ const MAX_REPLY_BYTES: usize = 4 << 20;
 /// The weight that a read of large items aims at. Their text then stays below the largest reply.
 pub(crate) const READ_WEIGHT: usize = 7 << 20;
 
+/// What is reserved for one row that has not been read yet. Few weigh as much.
+pub(crate) const ROW_WEIGHT: usize = 2 << 20;
+
 /// A view store, and how long to wait out contention on it.
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(pub(crate) &'a dyn ViewStore, pub(crate) RetryPolicy);
 
 /// How many items that may be large to ask for next, going by the last ones.
-pub(crate) struct ReadSize(usize);
+pub(crate) struct ReadSize(AtomicUsize);
 
 /// The first few of some items that may be large, and the small ones that go with them.
 pub(crate) struct FirstFew {
@@ -31,9 +35,9 @@ pub(crate) struct FirstFew {
     pub(crate) weight: usize,
 }
 
-impl ReadSize {
-    pub(crate) fn new() -> Self {
-        Self(MAX_ACTIONS)
+impl Default for ReadSize {
+    fn default() -> Self {
+        Self(MAX_ACTIONS.into())
     }
 }
 
@@ -47,23 +51,24 @@ impl Reader<'_> {
     /// `small` names what is to be read with that many.
     pub(crate) async fn first_few(
         self,
-        size: &mut ReadSize,
+        ReadSize(size): &ReadSize,
         large: &[Key],
         mut small: impl FnMut(usize) -> Vec<Key>,
     ) -> Result<FirstFew, Error> {
         loop {
-            let count = large.len().min(size.0);
+            let count = large.len().min(size.load(Relaxed));
             let keys = [large[..count].to_vec(), small(count)].concat();
             let Some(mut large) = self
                 .within(&keys, (count > 1).then_some(MAX_REPLY_BYTES))
                 .await?
             else {
-                size.0 = count.div_ceil(10);
+                size.store(count.div_ceil(10), Relaxed);
                 continue;
             };
             let small = large.split_off(count);
             let weight: usize = large.iter().flatten().map(item_weight).sum();
-            size.0 = (READ_WEIGHT * count.max(1) / weight.max(1)).clamp(1, MAX_ACTIONS);
+            let fitting = READ_WEIGHT * count.max(1) / weight.max(1);
+            size.store(fitting.clamp(1, MAX_ACTIONS), Relaxed);
             return Ok(FirstFew {
                 large,
                 small,

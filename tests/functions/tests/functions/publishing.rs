@@ -390,3 +390,26 @@ async fn a_stream_without_new_images_fails_the_invocation_and_leaves_no_dead_let
     assert_eq!(error.kind(), ErrorKind::MissingNewImage);
     assert!(world.services.accepted(DEAD_LETTERS).is_empty());
 }
+
+#[tokio::test]
+async fn a_destination_that_hangs_keeps_no_part_of_a_large_batch_from_the_others() {
+    let world = World::publishing_to(&["EVENTS_TOPIC_ARN", "EVENTS_QUEUE_URL"]).await;
+    let events: Vec<_> = (1..=20)
+        .map(|n| scan("p", n, &"x".repeat(150_000)))
+        .collect();
+    let hanging = world
+        .services
+        .hold(When::operation("PublishBatch").always());
+    let rest = async {
+        while world.services.accepted(QUEUE).len() < events.len() {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        hanging.release();
+    };
+    let payload = stream_batch(&events);
+    let (handed_back, rest) = tokio::join!(
+        world.publish(&payload),
+        tokio::time::timeout_at(deadline(), rest)
+    );
+    assert!(rest.is_ok() && handed_back.is_empty());
+}

@@ -214,7 +214,7 @@ async fn a_stream_that_cannot_be_read_holds_up_none_that_is_retried_with_it() {
             (report.counts.healed, report.errors[0].kind()),
             (2, ErrorKind::Unavailable)
         );
-        assert_eq!(note(&engine, "a").await.unwrap().retries, 0);
+        assert!(note(&engine, "a").await.unwrap().due().unwrap() > world.now());
     }
 }
 
@@ -237,13 +237,8 @@ async fn a_hanging_fifo_topic_holds_up_neither_its_neighbour_nor_other_consumers
         first.unfinished.len() == 1_000 && in_a_row * 8 < INVOCATION.as_millis() / 4,
         "{in_a_row}"
     );
-    assert!(
-        engine
-            .publish(events, invocation())
-            .await
-            .unfinished
-            .is_empty()
-    );
+    let (second, in_a_row) = round_trips(engine.publish(events, invocation())).await;
+    assert!(second.unfinished.is_empty() && in_a_row < 100, "{in_a_row}");
     assert_eq!(
         (sound.accepted.lock().unwrap().len(), metered.notes()),
         (1_000, 1_000)

@@ -170,6 +170,33 @@ async fn a_hundred_large_rows_take_turns() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn rows_that_grow_while_they_catch_up_are_not_all_kept() {
+    let (world, _) = world(0);
+    let source = Source::new(|page: Option<Page>, _: &Diary, _| {
+        let total = page.map_or(0, |page| page.total) + 1;
+        // From nothing to 1.5 MiB decoded, with the first of several steps.
+        let words = vec!["w".to_owned(); if total % 1_000 == 0 { 28_000 } else { 0 }].into();
+        Ok(Change::put(Page { total, words }))
+    });
+    let mut newest = Vec::new();
+    for stream in (0..32).map(|n| format!("t{n}")) {
+        newest.extend(
+            world
+                .stock((1..=3_000).map(|n| written(&stream, n, &[], 0)))
+                .pop(),
+        );
+    }
+    PEAK.set(0);
+    deliver(
+        &world.engine(Projection::new("takings", 1).source(source)),
+        &newest,
+    )
+    .await;
+    assert!(PEAK.get() < 48 * MIB, "{}", PEAK.get());
+    assert_eq!(total(&world, "t31").await, 3_000);
+}
+
+#[tokio::test(start_paused = true)]
 async fn checking_large_rows_holds_few_of_them() {
     let (world, _) = world(0);
     let rows = large_rows(&world, InRow, 40).await;

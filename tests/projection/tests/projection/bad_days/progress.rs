@@ -6,13 +6,14 @@ use std::time::Duration;
 use foldstream_log::{Event, Sequence};
 use foldstream_messaging::Outcome;
 use foldstream_projection::Placement::{InRow, PerStream};
+use foldstream_projection::store::{Action, AttributeValue, ViewStore, Write};
 use foldstream_projection::{Application, Engine, Feed, Note, Placement, Report};
 use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::metered::{Topic, invocation, round_trips, world};
 use crate::till::{FAILS, PLACEMENTS, rang};
-use crate::world::{HOUR, World, acknowledged, deliver, event, note, range};
+use crate::world::{HOUR, World, acknowledged, deliver, event, key, note, range};
 
 /// Who is given events, and what makes it fail.
 #[derive(Clone, Copy, Debug)]
@@ -137,6 +138,27 @@ async fn a_thousand_compacted_streams_start_on_fifo_side_by_side() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn with_a_hole_in_every_stream_each_short_delivery_still_stores_something() {
+    for trouble in [Trouble::Refused, Trouble::Bug(PerStream)] {
+        let (world, metered) = world(0);
+        let engine = trouble.engine(&world);
+        let mut events =
+            world.stock((0..100).map(|n| event(&format!("t{n:02}"), 2, &rang("r", 1))));
+        while !events.is_empty() {
+            let (before, deadline) = (
+                metered.views.items(),
+                Instant::now() + Duration::from_millis(1_200),
+            );
+            let report = trouble.deliver(&engine, &events, deadline).await;
+            let done = report.unfinished.first().copied().unwrap_or(events.len());
+            assert!(done > 0 || metered.views.items() != before, "{trouble:?}");
+            events.drain(..done);
+        }
+        assert_eq!(metered.notes(), 100);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn retrying_or_skipping_many_notes_is_as_fast_as_the_sweep() {
     for placement in PLACEMENTS {
         let (mut in_a_row, trouble) = (Vec::new(), Trouble::Bug(placement));
@@ -213,7 +235,20 @@ async fn a_note_whose_retry_kills_the_sweep_backs_off() {
     deliver(&engine, &world.stock([event("t", 1, &rang("t", FAILS))])).await;
     for retries in 1..=3 {
         world.wait(HOUR);
+        // A busy stream's note changes between the sweep's listing and its retry.
+        let widen = async {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            let mut item = metered
+                .views
+                .items()
+                .remove(&key("stream#takings#1#t", "note"))
+                .unwrap();
+            item.insert("_revision".into(), AttributeValue::S(retries.to_string()));
+            let write = Write::new(key("stream#takings#1#t", "note"), Action::Put(item));
+            metered.views.write(write).await.unwrap();
+        };
         let read = async {
+            widen.await;
             while metered.events_read.swap(0, Relaxed) == 0 {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
