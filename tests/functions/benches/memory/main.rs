@@ -15,7 +15,6 @@ mod payloads;
 mod world;
 
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use serde_json::Value;
 use tokio::process::{Child, Command};
@@ -55,7 +54,9 @@ impl Function {
             .env("AWS_LAMBDA_FUNCTION_NAME", name)
             .env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", megabytes.to_string())
             .env("AWS_LAMBDA_FUNCTION_VERSION", "1")
-            .stdout(Stdio::null())
+            .env("LOG_LEVEL", "warn")
+            .env("METRICS", "off")
+            .stdout(std::io::stderr())
             .kill_on_drop(true)
             .spawn()
             .expect("the function is built");
