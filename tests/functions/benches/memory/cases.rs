@@ -1,5 +1,6 @@
 //! The shop's worst days. Each case fails unless the function also did its work.
 
+use foldstream_local::{Fault, When};
 use foldstream_log::Event;
 use foldstream_projection::store::{Action, DynamoViews, Key, ViewStore, Write};
 use serde_json::{Value, json};
@@ -47,9 +48,32 @@ fn padded(order: &str, sequence: i64, bytes: usize) -> Event {
     event(order, sequence, "order:item-added", payload)
 }
 
+/// The embedded database takes longer to put 16 MB of short strings together than a function waits.
+/// So batch reads of these rows are answered in parts, as DynamoDB may, of `rows` each.
+fn answer_in_parts(world: &World, rows: usize) {
+    for count in rows + 1..=100 {
+        let reads = When::operation("BatchGetItem")
+            .always()
+            .matching(move |request| {
+                let keys = &request.body["RequestItems"]["views"]["Keys"];
+                let first = keys[0]["pk"]["S"].as_str().unwrap_or_default();
+                first.starts_with("row#open-orders#")
+                    && keys.as_array().is_some_and(|it| it.len() == count)
+            });
+        world
+            .services
+            .inject(reads, Fault::Unprocessed(count - rows));
+    }
+}
+
 /// The shorter a row's strings, the more it takes decoded.
 pub async fn large_rows(count: usize, sku: &str) {
     let world = World::new().await;
+    // Each string is `{"S":""},` longer in a reply. A part has about 6 MB, which is still turned down.
+    answer_in_parts(
+        &world,
+        6_000_000 / (LARGE / (sku.len() + 1) * (sku.len() + 9)),
+    );
     let orders: Vec<_> = (0..count).map(|n| format!("order-{n}")).collect();
     for order in &orders {
         world
