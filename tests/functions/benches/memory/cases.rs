@@ -58,6 +58,7 @@ fn answer_in_parts(world: &World, rows: usize) {
                 let keys = &request.body["RequestItems"]["views"]["Keys"];
                 let first = keys[0]["pk"]["S"].as_str().unwrap_or_default();
                 first.starts_with("row#open-orders#")
+                    && keys[0]["sk"]["S"] == "row"
                     && keys.as_array().is_some_and(|it| it.len() == count)
             });
         world
