@@ -86,7 +86,7 @@ impl DynamoViews {
         }
         // Replies are matched by table name and key alone, whichever way the key named its table.
         let mut found: HashMap<(String, Key), Item> = HashMap::new();
-        let mut backoff = UNPROCESSED.start();
+        let (mut backoff, mut unanswered) = (UNPROCESSED.start(), keys.len());
         loop {
             let request = self.client.batch_get_item().set_request_items(Some(unread));
             let request = request.customize().interceptor(limit.clone());
@@ -118,6 +118,11 @@ impl DynamoViews {
                 return Ok(keys.iter().map(take).collect());
             }
             // Large items come 1 MB a partition at a time: that is paging, not throttling.
+            let left = unread.values().map(|it| it.keys.len()).sum();
+            if left < std::mem::replace(&mut unanswered, left) {
+                // Keys that have no item count as answered too.
+                backoff.reset();
+            }
             if found.len() == before && !backoff.wait().await {
                 return Err(throttled(&tables));
             }

@@ -117,6 +117,26 @@ async fn unprocessed_keys_are_unread_and_not_missing() {
 }
 
 #[tokio::test]
+async fn absent_items_that_are_answered_one_at_a_time_are_no_outage() {
+    let world = World::dynamo().await;
+    for count in 2..=12 {
+        let of_count = move |call: &foldstream_local::Request| {
+            !call.body["RequestItems"]["views"]["Keys"][count - 1].is_null()
+                && call.body["RequestItems"]["views"]["Keys"][count].is_null()
+        };
+        world.services.inject(
+            When::operation("BatchGetItem").matching(of_count),
+            Fault::Unprocessed(count - 1),
+        );
+    }
+    let keys: Vec<_> = (0..12)
+        .map(|n| crate::world::key(&format!("p{n}"), "s"))
+        .collect();
+    assert_eq!(world.views.get(&keys).await.unwrap(), vec![None; 12]);
+    assert_eq!(world.services.counts().operation("BatchGetItem"), 12);
+}
+
+#[tokio::test]
 async fn a_history_and_an_outbox_are_read_past_short_and_empty_pages() {
     let world = World::dynamo().await;
     let events = world.append("t", &vec![ringing("r", 1, 1); 8]).await;
