@@ -65,11 +65,13 @@ fn trail(name: &str, placement: Placement, world: Arc<World>) -> Projection<Trai
         .effects("webhook", EffectWindow::ALL)
 }
 
-pub fn application(world: &Arc<World>, history: &History, arrivals: &Arc<Arrivals>) -> Application {
-    let arrivals = Arc::clone(arrivals);
-    let webhook = Destination::handler(fastrand::usize(1..=4), move |effect| {
-        Arc::clone(&arrivals).handle(effect)
-    });
+/// Gives a maker of the application. Each process has its own, and so its own cap on the webhook.
+pub fn application(
+    world: &Arc<World>,
+    history: &History,
+    arrivals: &Arc<Arrivals>,
+) -> impl Fn() -> Application + use<> {
+    let (arrivals, cap) = (Arc::clone(arrivals), fastrand::usize(1..=4));
     let mut settings = Settings::default();
     settings.concurrency = fastrand::usize(1..=8);
     settings.effects = RetryPolicy::new(
@@ -85,8 +87,13 @@ pub fn application(world: &Arc<World>, history: &History, arrivals: &Arc<Arrival
     if history.groups_by_type {
         shop = shop.group_by(|event| event.entity_type.clone());
     }
-    shop.projector(trail(TRAILS[0], Placement::InRow, Arc::clone(world)))
+    let shop = shop
+        .projector(trail(TRAILS[0], Placement::InRow, Arc::clone(world)))
         .subscriber(trail(TRAILS[1], Placement::PerStream, Arc::clone(world)))
-        .destination("webhook", webhook)
-        .with_settings(settings)
+        .with_settings(settings);
+    move || {
+        let arrivals = Arc::clone(&arrivals);
+        let webhook = Destination::handler(cap, move |effect| Arc::clone(&arrivals).handle(effect));
+        shop.clone().destination("webhook", webhook)
+    }
 }

@@ -3,7 +3,7 @@
 //! Each run appends a history while concurrent workers get it late, twice and out of order, crash,
 //! and meet stores that throttle, lose replies and show half a transaction. Then the faults stop,
 //! and every promise is checked against a plain refold. `FOLDSTREAM_SEEDS=N` runs seeds 0 to N - 1,
-//! and `FOLDSTREAM_SEED=N` replays one.
+//! or from `FOLDSTREAM_FIRST_SEED` on, and `FOLDSTREAM_SEED=N` replays one.
 
 mod application;
 mod check;
@@ -97,7 +97,8 @@ fn search(seeds: Range<u64>, sabotage: Option<Sabotage>) -> Result<Marks, (u64, 
 #[test]
 fn every_promise_holds_under_every_fault() {
     let seeds = variable("FOLDSTREAM_SEED").map_or(
-        0..variable("FOLDSTREAM_SEEDS").unwrap_or(DEFAULT_SEEDS),
+        variable("FOLDSTREAM_FIRST_SEED").unwrap_or(0)
+            ..variable("FOLDSTREAM_SEEDS").unwrap_or(DEFAULT_SEEDS),
         |seed| seed..seed + 1,
     );
     let count = seeds.end - seeds.start;

@@ -86,7 +86,7 @@ impl Run {
         ];
         let [effects, ordered, topic, archive, dead_letters] =
             kinds.map(|kind| Destination::new(kind, &arrivals) as Arc<dyn Sink>);
-        let mut consumers: Vec<_> = application.projections().map(|(_, it)| it).collect();
+        let mut consumers: Vec<_> = application().projections().map(|(_, it)| it).collect();
         let destination = ordered.profile().name().to_owned();
         consumers.push(Consumer::Publisher { destination });
         // With little memory, work has to take turns, and the history forgets.
@@ -94,7 +94,7 @@ impl Run {
         let engine = |fifo: &Arc<dyn Sink>| {
             let clock = Arc::clone(&world);
             let skew = SignedDuration::from_millis(fastrand::i64(-100..=100));
-            let engine = Engine::builder(application.clone(), log.clone(), Arc::new(views.clone()))
+            let engine = Engine::builder(application(), log.clone(), Arc::new(views.clone()))
                 .sink(foldstream_shop::EFFECTS, effects.clone())
                 .ordered(fifo.clone(), SOURCE)
                 .live_from(history.live_from)
@@ -107,7 +107,7 @@ impl Run {
                 Vec::from_iter(standard.then(|| topic.clone())),
                 fifo.then(|| engine(&ordered)),
             );
-            Publisher::from_parts(&application, SOURCE, sinks, engine, dead_letters.clone())
+            Publisher::from_parts(&application(), SOURCE, sinks, engine, dead_letters.clone())
         };
         let topics: &[_] = if one_in(2) {
             &[(true, true)]
