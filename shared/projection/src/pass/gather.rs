@@ -21,7 +21,9 @@ const MAX_GATHERED: usize = 1_000;
 /// No further read starts once a set of lanes holds this much.
 const MAX_GATHERED_BYTES: usize = 2 << 20;
 
-/// Nor after this long. A hole takes several looks, and what was gathered should not wait for them all.
+/// Delivered events are in memory anyway. Only what is made of them counts, which is about half.
+const DELIVERED_DISCOUNT: usize = 2;
+/// No further read starts after this long. A hole takes several looks, and what was gathered should not wait for them all.
 const MAX_GATHER_TIME: Duration = Duration::from_millis(250);
 /// How much more a lane asks for after a read that it has got through.
 const GROWTH: usize = 4;
@@ -53,6 +55,15 @@ impl Portion {
             reads: usize::MAX,
             purpose,
         }
+    }
+}
+
+fn queue_weight(lane: &Lane) -> usize {
+    let bytes: usize = lane.events().map(|event| event.weight()).sum();
+    if lane.lease.is_some() {
+        bytes
+    } else {
+        bytes / DELIVERED_DISCOUNT
     }
 }
 
@@ -125,8 +136,7 @@ impl Pass<'_> {
         lanes.retain(|lane| !lane.is_over());
         let most = portion.events.min(MAX_GATHERED);
         let share = (most / lanes.len().max(1)).max(1);
-        let held = lanes.iter().flat_map(|lane| lane.events());
-        let mut bytes: usize = held.map(|event| event.weight()).sum();
+        let mut bytes: usize = lanes.iter().map(|lane| queue_weight(lane)).sum();
         let mut has_some = lanes.iter().any(|lane| !lane.queue.is_empty());
         lanes.retain(|lane| lane.queue.is_empty());
         if let Err(error) = self.prepare(&mut lanes, portion.purpose).await {
@@ -242,7 +252,13 @@ impl Pass<'_> {
         most: usize,
         mut lease: Option<Lease>,
     ) -> Result<usize, Error> {
-        let (mut after, mut bytes, room) = (lane.at, 0, page_weight(most));
+        let room = page_weight(most)
+            * if lease.is_some() {
+                1
+            } else {
+                DELIVERED_DISCOUNT
+            };
+        let (mut after, mut bytes) = (lane.at, 0);
         while after < lane.target && lane.queue.len() < most && bytes < room {
             let wanted = Wanted {
                 stream: &lane.stream,
@@ -275,6 +291,6 @@ impl Pass<'_> {
         });
         lease.iter_mut().for_each(|lease| lease.resize(bytes));
         lane.lease = lease.map(Arc::new);
-        Ok(bytes)
+        Ok(queue_weight(lane))
     }
 }

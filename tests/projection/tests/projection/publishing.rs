@@ -273,3 +273,19 @@ async fn only_a_few_gaps_are_read_at_once() {
     assert_eq!(engine.publish(batch, deadline).await.unfinished.len(), 20);
     assert!((1..=4).contains(&reads.hits()), "{}", reads.hits());
 }
+
+#[tokio::test]
+async fn a_thousand_delivered_events_of_a_hundred_streams_go_in_a_hundred_full_calls() {
+    let world = World::memory();
+    let engine = publisher(&world, Application::new()).build().unwrap();
+    let padded = |n: i64| {
+        event(
+            &format!("t{}", n / 10),
+            n % 10 + 1,
+            &rang(&"x".repeat(500), 1),
+        )
+    };
+    publish(&engine, &Vec::from_iter((0..1_000).map(padded))).await;
+    // Calls can come out uneven, but a second wave of streams would need ten more.
+    assert!(world.services.counts().operation("SendMessageBatch") < 110);
+}
