@@ -47,6 +47,11 @@ Parameters:
     Default: "true"
     AllowedValues: ["true", "false"]
     Description: Whether there are metrics, alarms and a dashboard, which CloudWatch charges for.
+  DeletionProtection:
+    Type: String
+    Default: "false"
+    AllowedValues: ["true", "false"]
+    Description: Whether DynamoDB refuses to delete the stack's two tables.
   MemorySize:
     Type: Number
     Default: 256
@@ -85,6 +90,7 @@ Conditions:
   OwnsLog: !Equals [!Ref ExistingEventsStreamArn, ""]
   ProjectsFromStream: !Equals [!Ref ProjectorFeed, stream]
   ProjectsFromQueue: !Equals [!Ref ProjectorFeed, queue]
+  ProtectsTables: !Equals [!Ref DeletionProtection, "true"]
   Monitors: !Equals [!Ref Monitoring, "true"]
   MonitorsProjectorStream: !And [!Condition Monitors, !Condition ProjectsFromStream]
   MonitorsProjectorQueue: !And [!Condition Monitors, !Condition ProjectsFromQueue]
@@ -126,11 +132,12 @@ Resources:
       StreamSpecification: { StreamViewType: NEW_IMAGE }
       TimeToLiveSpecification: { AttributeName: ttl, Enabled: true }
       PointInTimeRecoverySpecification: { PointInTimeRecoveryEnabled: true }
+      DeletionProtectionEnabled: !If [ProtectsTables, true, false]
 
   ViewsTable:
     Type: AWS::DynamoDB::Table
     DeletionPolicy: Delete
-    # Rows can be folded again from the log, but effects that are still waiting cannot.
+    # Rows can be folded again from the log, but the catalog and effects that are waiting cannot.
     UpdateReplacePolicy: Retain
     Properties:
       BillingMode: PAY_PER_REQUEST
@@ -164,6 +171,8 @@ Resources:
             - { AttributeName: _index2sk, KeyType: RANGE }
           Projection: { ProjectionType: ALL }
       TimeToLiveSpecification: { AttributeName: _expires, Enabled: true }
+      PointInTimeRecoverySpecification: { PointInTimeRecoveryEnabled: true }
+      DeletionProtectionEnabled: !If [ProtectsTables, true, false]
 
   # Stream batches that Lambda gave up on. A queue or topic here would get only their positions,
   # which are useless once the stream has expired.
@@ -311,13 +320,14 @@ Resources:
       RedrivePolicy:
         deadLetterTargetArn: !GetAtt ProjectorDeadLetterQueue.Arn
 
-  # Functions. All but setup depend on Setup, so no new code runs before the log is ready for it.
+  # Functions. All but setup depend on Setup, so no new code runs before it has been checked
+  # against the catalog and the log is ready for it.
 
   SetupFunction:
     Type: AWS::Serverless::Function
     Metadata: { BuildMethod: rust-cargolambda }
     Properties:
-      Description: Prepares the log when the stack is created or updated
+      Description: Checks the build and prepares the log when the stack is created or updated
       CodeUri: functions/setup
       Role: !GetAtt SetupRole.Arn
       Environment:
@@ -556,6 +566,12 @@ Resources:
                   - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
                 Condition:
                   ForAllValues:StringEquals: { dynamodb:LeadingKeys: ["SYSTEM#FEATURES"] }
+              - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:Scan], Resource: !GetAtt ViewsTable.Arn }
+              - Effect: Allow
+                Action: dynamodb:PutItem
+                Resource: !GetAtt ViewsTable.Arn
+                Condition:
+                  ForAllValues:StringEquals: { dynamodb:LeadingKeys: [catalog] }
 
   PublisherRole:
     Type: AWS::IAM::Role

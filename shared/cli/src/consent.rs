@@ -22,20 +22,29 @@ impl Consent {
         if self.dry_run || self.yes {
             return Ok(());
         }
-        let action = printable(&action.to_string());
         // A question that nobody can see would look like a hang.
-        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+        if !has_terminal() {
             return Err(Error::new(format!(
                 "this would {action}, and there is no terminal to ask on. \
                  Add --yes to go ahead, or --dry-run to see more. Nothing was changed."
             )));
         }
-        write!(io::stderr(), "This would {action}. Go ahead? [y/N] ")?;
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        match answer.trim().to_ascii_lowercase().as_str() {
-            "y" | "yes" => Ok(()),
-            _ => Err(Error::new("not confirmed. Nothing was changed.")),
-        }
+        confirm(action)
+    }
+}
+
+pub(crate) fn has_terminal() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// Asks on the terminal.
+pub(crate) fn confirm(action: impl Display) -> Result<()> {
+    let action = printable(&action.to_string());
+    write!(io::stderr(), "This would {action}. Go ahead? [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    match answer.trim().to_ascii_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Error::new("not confirmed. Nothing was changed.")),
     }
 }

@@ -3,7 +3,8 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use foldstream_projection::{Engine, Job, JobState, MAX_SEGMENTS, Start, Totals};
+use foldstream_projection::{Consumer, Engine, Job, JobState, MAX_SEGMENTS, Start, Totals};
+use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::{Instant, sleep};
@@ -17,12 +18,13 @@ use crate::progress::Progress;
 const TURN: Duration = Duration::from_secs(3_600);
 /// The mappings drop records of this age, so streams that an older run passed may be behind again.
 const STALE: SignedDuration = SignedDuration::from_hours(12);
+const SEGMENTS: u32 = 4;
 pub(crate) const POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub(crate) struct Pace {
     /// Split the log into this many parts, which run side by side. A resumed run keeps its own number
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SEGMENTS)))]
+    #[arg(long, value_name = "N", default_value_t = SEGMENTS, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SEGMENTS)))]
     segments: u32,
     /// Read at most this many events a second, in all
     #[arg(long, value_name = "N")]
@@ -74,16 +76,8 @@ impl Pace {
             .rate
             .map_or(open.len(), |rate| open.len().min(rate.get() as usize));
         let rate = self.share(at_once);
-        let segment = async |index| loop {
-            let state = engine
-                .run_segment(job, index, rate, Instant::now() + TURN)
-                .await?;
-            if state.done {
-                return Ok::<_, Error>(state.totals);
-            }
-        };
         let work = stream::iter(open)
-            .map(segment)
+            .map(|index| finish_segment(engine, job, index, rate))
             .buffer_unordered(at_once.max(1));
         let progress = Progress::start(describe(state));
         let show = async {
@@ -119,6 +113,40 @@ impl Pace {
             added: since(state.totals(), whole),
         })
     }
+}
+
+async fn finish_segment(
+    engine: &Engine,
+    job: &Job,
+    index: u32,
+    rate: Option<NonZeroU32>,
+) -> Result<Totals> {
+    loop {
+        let state = engine
+            .run_segment(job, index, rate, Instant::now() + TURN)
+            .await?;
+        if state.done {
+            return Ok(state.totals);
+        }
+    }
+}
+
+/// How many effects a backfill would cause. It changes nothing.
+pub(crate) async fn count_effects(engine: &Engine, consumer: &Consumer) -> Result<u64> {
+    if !engine.application().causes_effects(consumer) {
+        return Ok(0);
+    }
+    let _progress = Progress::start(format_args!("Counting the effects of {consumer}"));
+    let (dry, job) = (engine.dry_run(), Job::Backfill(consumer.clone()));
+    let state = dry.start_job(&job, SEGMENTS, Start::Afresh).await?;
+    let segments = unfinished(&state)
+        .into_iter()
+        .map(|index| finish_segment(&dry, &job, index, None));
+    Ok(try_join_all(segments)
+        .await?
+        .iter()
+        .map(|it| it.effects)
+        .sum())
 }
 
 pub(crate) struct Finished {

@@ -28,6 +28,7 @@ mod rows;
 mod sample;
 mod starter;
 mod survey;
+mod versions;
 mod writer;
 
 use std::process::ExitCode;

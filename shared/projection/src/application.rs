@@ -9,7 +9,7 @@ use foldstream_messaging::EventFilter;
 
 use crate::definition::Definition;
 use crate::format::row::is_bookkeeping;
-use crate::{Consumer, Destination, Error, ErrorKind, Placement, Projection, Settings};
+use crate::{Consumer, Destination, Error, ErrorKind, Placement, Projection, Risk, Settings};
 
 /// SQS keeps a message for at most this long, so no redelivery from a queue comes later.
 const MIN_IN_ROW_EXPIRY: Duration = Duration::from_secs(14 * 24 * 3_600);
@@ -42,6 +42,8 @@ pub struct Application {
     pub(crate) filter: EventFilter,
     pub(crate) group: Option<Arc<Group>>,
     pub(crate) settings: Settings,
+    pub(crate) accepted: BTreeSet<(String, Risk)>,
+    pub(crate) shares_table: bool,
 }
 
 impl Application {
@@ -94,6 +96,26 @@ impl Application {
     pub fn with_settings(mut self, settings: Settings) -> Self {
         self.settings = settings;
         self
+    }
+
+    /// Lets a change of `version`, such as `"balances@1"`, go ahead that would be refused for this
+    /// risk. The refusal shows the line to write. Take it out again once the change is deployed.
+    pub fn accept(mut self, version: impl Into<String>, risk: Risk) -> Self {
+        self.accepted.insert((version.into(), risk));
+        self
+    }
+
+    /// Lets this application start on a views table that another one uses. Their projections need
+    /// different names.
+    pub fn share_views_table(mut self) -> Self {
+        self.shares_table = true;
+        self
+    }
+
+    /// Whether the application has this projection, and it declares effects.
+    pub fn causes_effects(&self, consumer: &Consumer) -> bool {
+        self.definition(consumer)
+            .is_ok_and(|it| it.effects.is_some())
     }
 
     /// The upcasters.
@@ -199,6 +221,16 @@ impl Application {
                 return Err(Error::new(ErrorKind::InvalidApplication, message));
             }
         }
+        if let Some((subject, _)) = self
+            .accepted
+            .iter()
+            .find(|(subject, _)| !is_version(subject))
+        {
+            let message = format!(
+                "`accept` takes a version as NAME@VERSION, such as \"balances@1\", and not {subject:?}"
+            );
+            return Err(Error::new(ErrorKind::InvalidApplication, message));
+        }
         self.settings.validate()
     }
 
@@ -216,10 +248,12 @@ impl Application {
         let named = sources
             .iter()
             .filter_map(|source| source.checkpoint.as_ref());
-        let revision = definition
-            .adoption
-            .iter()
-            .filter_map(|adoption| adoption.revision.as_ref());
+        let revision = definition.adoption.iter().flat_map(|adoption| {
+            adoption
+                .revision
+                .iter()
+                .chain(adoption.map.iter().map(|(name, _)| name))
+        });
         let attributes: Vec<_> = named
             .flat_map(|named| [&named.sequence, &named.stream])
             .chain(revision)
@@ -250,7 +284,9 @@ impl Application {
                 "a `latest` source needs Placement::InRow",
             ),
             (
-                !in_row && sources.iter().any(|source| source.checkpoint.is_some()),
+                !in_row
+                    && (sources.iter().any(|source| source.checkpoint.is_some())
+                        || definition.adoption.iter().any(|it| it.map.is_some())),
                 "a named checkpoint needs Placement::InRow",
             ),
             (
@@ -283,6 +319,15 @@ impl Application {
             .find(|definition| definition.consumer() == *consumer)
             .ok_or_else(|| Error::invalid(format!("the application has no projection {consumer}")))
     }
+}
+
+fn is_version(text: &str) -> bool {
+    let parts = text.split_once('@').filter(|(name, _)| !name.is_empty());
+    parts.is_some_and(|(_, version)| {
+        version
+            .parse::<u32>()
+            .is_ok_and(|it| it.to_string() == version)
+    })
 }
 
 fn clash(earlier: &Definition, later: &Definition) -> Option<String> {

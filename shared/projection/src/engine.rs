@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::budget;
+use crate::catalog::{Build, CatalogCache};
 use crate::format::outbox::Outbox;
 use crate::store::reads::Reader;
 use crate::store::{Item, Key, Page, Query, ViewStore, Write, Written};
@@ -21,6 +22,7 @@ use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
 /// | To | Call |
 /// | --- | --- |
 /// | make one | [`builder`](Self::builder); [`dry_run`](Self::dry_run) for a copy that changes nothing |
+/// | change the application | [`plan`](Self::plan), [`deploy`](Self::deploy), [`versions`](Self::versions); [`check_build`](Self::check_build) before a command; [`rehearsal`](Self::rehearsal) to count what a change would do |
 /// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish), [`publish_beside`](Self::publish_beside) |
 /// | finish what was left | [`sweep`](Self::sweep), on a schedule |
 /// | mend a parked stream | [`notes`](Self::notes) or [`note`](Self::note), then [`retry`](Self::retry), [`skip`](Self::skip) or [`discard`](Self::discard); [`retry_each`](Self::retry_each) and [`skip_each`](Self::skip_each) for many |
@@ -28,6 +30,7 @@ use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
 /// | repair one stream or row | [`catch_up`](Self::catch_up), [`rebuild`](Self::rebuild) |
 /// | backfill or republish | [`start_job`](Self::start_job), then [`run_segment`](Self::run_segment) for each segment; [`job_state`](Self::job_state) |
 /// | check rows against the log | [`verify`](Self::verify), [`lag`](Self::lag) |
+/// | go on after the log was restored | [`rewound`](Self::rewound), [`rewind`](Self::rewind) |
 /// | remove an old version | [`check_drop`](Self::check_drop), [`drop_version`](Self::drop_version) |
 pub struct Engine {
     pub(crate) application: Application,
@@ -39,6 +42,7 @@ pub struct Engine {
     pub(crate) outbox_table: Option<String>,
     pub(crate) memory: usize,
     pub(crate) is_dry: bool,
+    pub(crate) catalog: CatalogCache,
 }
 
 /// A FIFO destination, with the `source` of its envelopes.
@@ -143,6 +147,7 @@ impl Engine {
     ) -> EngineBuilder {
         let clock = Arc::new(Timestamp::now);
         let engine = Self {
+            catalog: CatalogCache::new(Build::new(&application)),
             application,
             log,
             views,

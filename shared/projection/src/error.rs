@@ -26,6 +26,8 @@ pub enum ErrorKind {
     Unfoldable,
     /// The deadline came first. What was finished stays finished.
     OutOfTime,
+    /// The catalog shows that this build is not the one that may do this.
+    WrongBuild,
 }
 
 /// An error, with its cause kept.
@@ -33,6 +35,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    is_denied: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -42,6 +45,7 @@ impl Error {
         Self {
             kind,
             message: message.into(),
+            is_denied: false,
             source: None,
         }
     }
@@ -57,6 +61,17 @@ impl Error {
 
     pub(crate) fn out_of_time() -> Self {
         Self::new(ErrorKind::OutOfTime, "stopped before the deadline")
+    }
+
+    /// Marks a request that no further attempt can get through.
+    #[cfg(feature = "dynamodb")]
+    pub(crate) fn denied(self, is_denied: bool) -> Self {
+        Self { is_denied, ..self }
+    }
+
+    /// Whether an [`Unavailable`](ErrorKind::Unavailable) table does not exist, or may not be used so.
+    pub fn is_denied(&self) -> bool {
+        self.is_denied
     }
 
     /// What went wrong.

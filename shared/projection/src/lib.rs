@@ -59,6 +59,7 @@
 
 mod application;
 mod budget;
+mod catalog;
 mod deadline;
 mod definition;
 mod engine;
@@ -86,6 +87,7 @@ mod user_code;
 /// Declaring an application: its projections, their sources and their effects.
 pub mod declare {
     pub use crate::application::{Application, Feed};
+    pub use crate::catalog::Risk;
     pub use crate::definition::{
         Adoption, Change, CheckpointAttribute, EffectWindow, IndexKey, Placement, Projection,
         SecondStream, Slot, Source,

@@ -94,7 +94,11 @@ impl<'a> Publishing<'a> {
     pub(crate) async fn round(&self, goals: &mut [Lane], deadline: Instant) {
         let goals: Vec<_> = goals.iter_mut().filter(|goal| !goal.is_over()).collect();
         // Whatever a goal says, a stream goes on from its checkpoint, or there would be a hole.
-        let lane = |goal: &&mut Lane| Lane::new(goal.stream.clone(), Sequence::ZERO, goal.target);
+        let lane = |goal: &&mut Lane| {
+            let mut lane = Lane::new(goal.stream.clone(), Sequence::ZERO, goal.target);
+            lane.delivered = vec![goal.at.next()];
+            lane
+        };
         let mut lanes: Vec<_> = goals.iter().map(lane).collect();
         lanes
             .iter()
@@ -105,6 +109,7 @@ impl<'a> Publishing<'a> {
         goals
             .into_iter()
             .zip(stored)
+            .filter(|(_, stored)| stored.restores.rewound.is_none())
             .for_each(|(goal, stored)| goal.advance(stored.sequence));
     }
 
@@ -120,7 +125,13 @@ impl<'a> Publishing<'a> {
         if self.hangs.load(Ordering::Relaxed) {
             return Vec::new();
         }
-        let read = by(stop, pass.read_checkpoints(lanes.iter_mut().collect())).await;
+        let read = by(stop, async {
+            let stored = pass.read_checkpoints(lanes.iter_mut().collect()).await?;
+            pass.end_rewound(lanes.iter_mut().collect())
+                .await
+                .map(|()| stored)
+        })
+        .await;
         let Some(mut stored) = pass.tally.check(read) else {
             return Vec::new();
         };
@@ -197,7 +208,7 @@ impl<'a> Publishing<'a> {
                 let sequence = next.sequence();
                 match self.decide(lane, &mut checkpoint.waiting, next) {
                     Move::Pass(through) => {
-                        lane.advance(through);
+                        lane.pass(through);
                         continue;
                     }
                     Move::Start(oldest) => starts.push((place, oldest)),
@@ -207,11 +218,12 @@ impl<'a> Publishing<'a> {
                         messages.push(message);
                         for event in self.successors(lane) {
                             sending.push((place, event.sequence));
-                            messages.push(Message::for_event(
+                            let message = Message::for_event(
                                 event,
                                 &self.ordered.source,
                                 self.sink.profile(),
-                            ));
+                            );
+                            messages.push(distinct(message, event, lane));
                         }
                     }
                 }
@@ -233,7 +245,7 @@ impl<'a> Publishing<'a> {
             stopped = (outcome != Outcome::Sent).then_some(place);
             match outcome {
                 Outcome::Sent => {
-                    lanes[place].advance(sequence);
+                    lanes[place].pass(sequence);
                     self.pass.tally.count(|counts| counts.published += 1);
                 }
                 Outcome::Never(reason) => {
@@ -339,7 +351,8 @@ impl<'a> Publishing<'a> {
         let save = async |(lane, stored): (&Lane, &mut Checkpoint)| {
             let raised = Checkpoint {
                 sequence: lane.at,
-                ..*stored
+                marks: lane.marks.clone(),
+                ..stored.clone()
             };
             // A refusal means that another invocation has got at least as far.
             let written = pass
@@ -383,7 +396,17 @@ impl<'a> Publishing<'a> {
             return Move::Pass(event.sequence);
         }
         message(application, event, &self.ordered.source, &*self.sink)
-            .map_or_else(Move::Fail, Move::Send)
+            .map_or_else(Move::Fail, |message| {
+                Move::Send(distinct(message, event, lane))
+            })
+    }
+}
+
+/// Keeps the destination from dropping an event as a repeat of one that had its id before a restore.
+fn distinct(message: Message, event: &Event, lane: &Lane) -> Message {
+    match lane.restores.suffix(event) {
+        suffix if suffix.is_empty() => message,
+        suffix => message.deduplication_id(format!("{}{suffix}", event.id)),
     }
 }
 

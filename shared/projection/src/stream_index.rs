@@ -132,6 +132,7 @@ impl StreamIndex {
         self.0.definition.sources.push(SourceDefinition {
             entity_type,
             event_type: TypeId::of::<Self>(),
+            event_types: None,
             latest: false,
             strict: false,
             checkpoint: None,

@@ -12,11 +12,13 @@ mod get;
 mod invoke;
 mod new;
 mod parked;
+mod plan;
 mod query;
 mod read;
 mod rebuild;
 mod rekey;
 mod republish;
+mod rewind;
 mod setup;
 mod status;
 mod tail;
@@ -54,6 +56,7 @@ enum Command {
     Dev(dev::Command),
     Event(event::Command),
     Invoke(invoke::Command),
+    Plan(plan::Command),
     Setup(setup::Command),
     Append(append::Command),
     Read(read::Command),
@@ -68,6 +71,7 @@ enum Command {
     Drop(drop::Command),
     Parked(parked::Command),
     Republish(republish::Command),
+    Rewind(rewind::Command),
     Rekey(rekey::Command),
     Completions(completions::Command),
 }
@@ -94,6 +98,9 @@ impl Arguments {
             Command::Completions(command) => command.run(),
             Command::Demo(command) => command.run(cli, journal).await,
             Command::Invoke(command) => command.run(cli.application, journal).await,
+            Command::Plan(command) => {
+                unlogged(journal, command.run(options, cli.application)).await
+            }
             Command::Setup(command) => command.run(options, &cli.application).await,
             Command::Append(command) => command.run(options).await,
             Command::Read(command) => command.run(options).await,
@@ -120,6 +127,9 @@ impl Arguments {
                 unlogged(journal, command.run(options, cli.application)).await
             }
             Command::Republish(command) => command.run(options, cli.application, journal).await,
+            Command::Rewind(command) => {
+                unlogged(journal, command.run(options, cli.application)).await
+            }
             Command::Rekey(command) => unlogged(journal, command.run(options)).await,
         }
     }

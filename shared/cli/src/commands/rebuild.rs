@@ -38,6 +38,7 @@ impl Command {
             arguments::row(&consumer, &self.key).ok_or_else(|| Error::new("it has no rows"))?;
         let dry_run = self.consent.dry_run;
         let engine = options.engine(application).await?;
+        engine.check_build().await?;
         let engine = if dry_run { engine.dry_run() } else { engine };
         let before = read(&engine, &row).await?;
         self.consent.ask(format_args!(

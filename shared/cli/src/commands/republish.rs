@@ -81,6 +81,7 @@ impl Command {
         .between(self.since, self.until);
         let (job, to, dry_run) = (Job::from(republish), target.as_str(), self.consent.dry_run);
         let engine = wiring.engine(application).await?;
+        engine.check_build().await?;
         for stream in &self.streams {
             if engine.log().head(stream).await? == Sequence::ZERO {
                 return Err(Error::new(format!(

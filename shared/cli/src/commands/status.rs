@@ -2,17 +2,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldstream_log::{EntityId, StreamInfo};
-use foldstream_projection::{Application, Consumer, Engine, Job, JobState, Pending};
+use foldstream_projection::{
+    Application, Consumer, Engine, Job, JobState, Pending, Rewound, Version, VersionState,
+};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
-use crate::job;
 use crate::options::Options;
 use crate::output::{self, count};
 use crate::progress::Progress;
 use crate::sample::Sample;
 use crate::survey::Survey;
+use crate::{job, versions};
 
 /// A backfill saves its place after every round, which takes seconds.
 const STOPPED_AFTER: SignedDuration = SignedDuration::from_mins(5);
@@ -22,11 +24,12 @@ const SECOND_LOOK: Duration = Duration::from_secs(1);
 /// Show whether each projection is ok, behind or stuck
 ///
 /// Behind is work that is still to do: events not yet folded, effects not yet sent, a running
-/// backfill. Stuck is work that waits for you: parked streams, parked effects, a backfill that stopped.
+/// backfill or one that a deploy calls for. Stuck is work that waits for you: parked streams, parked
+/// effects, a backfill that stopped, a log that has gone back.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  foldstream status --stack shop")]
 pub(super) struct Command {
-    /// Look for unfolded events in this many of the log's streams
+    /// Look for unfolded events in this many of the log's streams, and for lost ones in as many views items
     #[arg(long, value_name = "N", default_value_t = 200)]
     streams: usize,
     /// Fail if anything is stuck
@@ -38,6 +41,8 @@ pub(super) struct Command {
 struct Standing {
     /// The application no longer has it, but it has left work behind.
     retired: bool,
+    version: Option<Version>,
+    rewound: Vec<Rewound>,
     backfill: Option<JobState>,
     parked: BTreeSet<EntityId>,
     parked_since: Option<Timestamp>,
@@ -56,6 +61,13 @@ impl Command {
         let progress = Progress::start("Probing streams");
         let sample = Sample::new(&**engine.log(), self.streams).rest().await?;
         probe(&engine, &sample, &mut standings).await?;
+        for it in allowed("checkpoints", engine.rewound(&[], self.streams).await)? {
+            standings
+                .entry(it.consumer.clone())
+                .or_default()
+                .rewound
+                .push(it);
+        }
         drop(progress);
 
         let now = Timestamp::now();
@@ -90,6 +102,17 @@ impl Command {
     }
 }
 
+/// A reader who may not scan the views table still gets the rest.
+fn allowed<T>(what: &str, found: Result<Vec<T>, foldstream_projection::Error>) -> Result<Vec<T>> {
+    match found {
+        Err(error) if error.is_denied() => {
+            output::note(format_args!("note: {what} could not be checked: {error}"));
+            Ok(Vec::new())
+        }
+        found => Ok(found?),
+    }
+}
+
 async fn held_up(engine: &Engine, survey: &mut Survey) -> Result<BTreeMap<Consumer, Standing>> {
     let projections = engine.application().projections();
     let mut standings: BTreeMap<_, _> = projections
@@ -116,6 +139,12 @@ async fn held_up(engine: &Engine, survey: &mut Survey) -> Result<BTreeMap<Consum
         }
     });
     outboxes.await?;
+    for version in allowed("the catalog", engine.versions().await)? {
+        if version.state != VersionState::Dropped || standings.contains_key(&version.projection) {
+            let standing = standings.entry(version.projection.clone()).or_default();
+            standing.version = Some(version);
+        }
+    }
     for (consumer, standing) in &mut standings {
         if matches!(consumer, Consumer::Projection { .. }) {
             standing.retired = !engine.runs(consumer);
@@ -172,9 +201,18 @@ impl Standing {
 
     fn state(&self, now: Timestamp) -> &'static str {
         let backfill = self.backfill_state(now);
-        if !self.parked.is_empty() || self.parked_effects > 0 || backfill == "stopped" {
+        let is_unfilled = self.version.iter().any(|it| !it.unfilled.is_empty());
+        if !self.parked.is_empty()
+            || self.parked_effects > 0
+            || backfill == "stopped"
+            || !self.rewound.is_empty()
+        {
             "stuck"
-        } else if self.lagging > 0 || self.pending_effects > 0 || backfill == "running" {
+        } else if self.lagging > 0
+            || self.pending_effects > 0
+            || backfill == "running"
+            || is_unfilled
+        {
             "behind"
         } else {
             "ok"
@@ -189,6 +227,17 @@ impl Standing {
             )
         };
         let mut lines = Vec::new();
+        if let Some(version) = &self.version {
+            if (version.state == VersionState::Live) == self.retired {
+                lines.push(format!(
+                    "the catalog has it as {}",
+                    versions::state(version)
+                ));
+            }
+            lines.extend(versions::describe_windows(version));
+            lines.extend(versions::describe_unfilled(version));
+        }
+        lines.extend(versions::describe_rewound(&self.rewound));
         if let Some(state) = &self.backfill {
             let (word, when) = (self.backfill_state(now), ago(job::updated(state)));
             lines.push(format!(
@@ -243,11 +292,13 @@ impl Standing {
         let oldest = self.oldest.as_ref().map(|(stored, pending)| {
             json!({"row": pending.row.key, "stored": stored, "attempts": pending.attempts, "reason": pending.reason})
         });
+        let catalog = self.version.as_ref().map(|it| json!({"state": versions::state(it), "windows": versions::windows(it), "unfilled": it.unfilled}));
         json!({
             "consumer": consumer.to_string(), "state": self.state(now), "retired": self.retired, "backfill": backfill,
             "parkedStreams": self.parked.len(), "parkedSince": self.parked_since,
             "pendingEffects": self.pending_effects, "parkedEffects": self.parked_effects, "oldestEffect": oldest,
             "probedStreams": probed, "laggingStreams": self.lagging,
+            "catalog": catalog, "rewoundStreams": self.rewound.len(),
         })
     }
 }

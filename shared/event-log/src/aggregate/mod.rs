@@ -1,6 +1,7 @@
 //! Entities that decide which events a command leads to.
 
 pub(crate) mod repository;
+mod state;
 
 use std::fmt;
 
@@ -66,6 +67,11 @@ pub trait Aggregate: Default + Serialize + DeserializeOwned + Send + Sync {
     /// Why it may say no.
     type Rejection: Send;
 
+    /// Raise this when stored snapshots no longer give the state that their events would, as after
+    /// a change in `evolve`. They are then ignored. A change in the state's fields needs no raise,
+    /// unless it leaves the JSON as it was. Only foldstream reads a snapshot of a version above 1.
+    const SNAPSHOT_VERSION: u32 = 1;
+
     /// The events that a command leads to; none if there is nothing to do. It runs again, on the
     /// newer state, if another writer gets in first.
     ///
@@ -98,6 +104,17 @@ pub struct Loaded<A> {
     pub snapshot_left_out: Option<SnapshotSize>,
     /// The stored snapshot's counter; 0 if there is none.
     pub(crate) snapshots: i64,
+    pub(crate) replacement: Replacement,
+}
+
+/// When the stored snapshot is replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Replacement {
+    WhenDue,
+    /// It was ignored, and every load replays the stream until it is replaced.
+    AtOnce,
+    /// A later build wrote it, and may not be able to do without it.
+    Never,
 }
 
 impl<A: Aggregate> Loaded<A> {
@@ -108,6 +125,7 @@ impl<A: Aggregate> Loaded<A> {
             head: Sequence::ZERO,
             snapshot_left_out: None,
             snapshots: 0,
+            replacement: Replacement::WhenDue,
         }
     }
 

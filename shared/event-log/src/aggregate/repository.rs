@@ -6,15 +6,18 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 
+use super::{Replacement, state};
 use crate::commit::once;
 use crate::{
     Aggregate, Append, CommandError, Commit, DomainEvent, EntityId, Error, ErrorKind, EventLog,
     Executed, Loaded, Metadata, Once, Position, Read, ReplayPhase, Retry, Sequence, Snapshot,
-    SnapshotPolicy, Transaction, Upcasters, json,
+    SnapshotPolicy, Transaction, Upcasters,
 };
 
 /// A load starts again only when a further compaction has overtaken it, so this many is no accident.
 const MAX_LOAD_ATTEMPTS: usize = 8;
+
+type Migration<A> = fn(u32, &[u8]) -> Option<A>;
 
 /// The entities of one [`Aggregate`] type in a log. See that trait for an example.
 pub struct Repository<A> {
@@ -23,6 +26,7 @@ pub struct Repository<A> {
     snapshots: SnapshotPolicy,
     pack_above: Option<usize>,
     retry: Retry,
+    migration: Migration<A>,
     aggregate: PhantomData<fn() -> A>,
 }
 
@@ -35,6 +39,7 @@ impl<A: Aggregate> Repository<A> {
             snapshots: SnapshotPolicy::default(),
             pack_above: None,
             retry: Retry::default(),
+            migration: |_, _| None,
             aggregate: PhantomData,
         }
     }
@@ -61,6 +66,13 @@ impl<A: Aggregate> Repository<A> {
         }
     }
 
+    /// Gives the state for a snapshot that is ignored, from its version and its JSON, when its
+    /// events are compacted and so cannot be replayed. With `None` the load fails.
+    #[must_use]
+    pub fn with_snapshot_migration(self, migration: fn(u32, &[u8]) -> Option<A>) -> Self {
+        Self { migration, ..self }
+    }
+
     /// Sets how often a command is tried.
     #[must_use]
     pub fn with_retry(self, retry: Retry) -> Self {
@@ -70,10 +82,14 @@ impl<A: Aggregate> Repository<A> {
     /// The entity's state: its snapshot, and then the later events. If a compaction deletes those
     /// meanwhile, it starts again from the newer snapshot.
     ///
+    /// A snapshot is ignored, and the stream replayed, if it has another
+    /// [version](Aggregate::SNAPSHOT_VERSION), or if decoding and encoding it gives other JSON.
+    ///
     /// # Errors
     ///
     /// `Replay` for an event that cannot be applied, one of an unknown type included, since a
-    /// decision must not rest on part of the history. `Snapshot` if that does not decode.
+    /// decision must not rest on part of the history. `Snapshot` if that is ignored, its events
+    /// are gone, and no [migration](Self::with_snapshot_migration) takes it.
     /// `SequenceGap` for a hole. `InvalidArgument` if the stream is of another entity type.
     /// `Transient` if compactions keep overtaking it.
     pub async fn load(&self, entity_id: impl Into<EntityId>) -> Result<Loaded<A>, Error> {
@@ -83,8 +99,7 @@ impl<A: Aggregate> Repository<A> {
             let mut loaded = Loaded::empty(id.clone());
             if let Some(snapshot) = snapshot.take() {
                 check_entity_type::<A>(&id, &snapshot.entity_type)?;
-                loaded.state = decode_state(&id, &snapshot.state()?)?;
-                (loaded.head, loaded.snapshots) = (snapshot.event_sequence, snapshot.counter);
+                self.start_from(&mut loaded, &snapshot).await?;
             }
             let read = self.catch_up(&mut loaded).await;
             let has_missed_events = match &read {
@@ -100,6 +115,46 @@ impl<A: Aggregate> Repository<A> {
         }
         let message = "compactions kept deleting its events while they were read; try again";
         Err(Error::new(ErrorKind::Transient, message).in_stream(&id))
+    }
+
+    /// Takes a new `loaded` at least as far as the snapshot goes.
+    async fn start_from(&self, loaded: &mut Loaded<A>, snapshot: &Snapshot) -> Result<(), Error> {
+        loaded.snapshots = snapshot.counter;
+        let why = match state::decode(snapshot) {
+            Ok(state) => {
+                (loaded.state, loaded.head) = (state, snapshot.event_sequence);
+                return Ok(());
+            }
+            Err(why) => why,
+        };
+        loaded.replacement = match snapshot.version() > A::SNAPSHOT_VERSION.max(1) {
+            true => Replacement::Never,
+            false => Replacement::AtOnce,
+        };
+        // The commit that brought the snapshot may still be landing at the first try.
+        for _ in 0..2 {
+            match self.catch_up(loaded).await {
+                Ok(()) if loaded.head >= snapshot.event_sequence => return Ok(()),
+                Err(error)
+                    if error.kind() != ErrorKind::SequenceGap
+                        || loaded.head >= snapshot.event_sequence =>
+                {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        let json = snapshot.state().ok();
+        let Some(state) = json.and_then(|it| (self.migration)(snapshot.version(), &it)) else {
+            let message = format!(
+                "the snapshot cannot be used ({why}), and the stream cannot be replayed, since its events through {} are compacted or missing; \
+                 use the build that wrote it, or `Repository::with_snapshot_migration`",
+                snapshot.event_sequence
+            );
+            return Err(Error::new(ErrorKind::Snapshot, message).in_stream(&loaded.entity_id));
+        };
+        (loaded.state, loaded.head) = (state, snapshot.event_sequence);
+        Ok(())
     }
 
     /// The stream's snapshot, if it includes events that `loaded` lacks. A compaction needs such a
@@ -276,7 +331,17 @@ impl<A: Aggregate> Repository<A> {
     ) -> Result<Commit, Error> {
         let append = Append::of(&loaded.entity_id, events)?.metadata(metadata.clone());
         let mut commit = append.to_commit(loaded.head, metadata)?;
-        let is_due = self.snapshots.is_due(loaded.head, events.len());
+        let is_due = match loaded.replacement {
+            Replacement::WhenDue => self.snapshots.is_due(loaded.head, events.len()),
+            Replacement::AtOnce => {
+                !events.is_empty()
+                    && !matches!(
+                        self.snapshots,
+                        SnapshotPolicy::Never | SnapshotPolicy::Every(0)
+                    )
+            }
+            Replacement::Never => false,
+        };
         for event in events {
             loaded.state.evolve(event);
             loaded.head = loaded.head.next();
@@ -293,7 +358,7 @@ impl<A: Aggregate> Repository<A> {
             let (counter, size) = (snapshot.counter, snapshot.size());
             let with_snapshot = commit.clone().with_snapshot(counter, snapshot.payload);
             if size.fits() && Transaction::from(with_snapshot.clone()).validate().is_ok() {
-                loaded.snapshots = counter;
+                (loaded.snapshots, loaded.replacement) = (counter, Replacement::WhenDue);
                 return Ok(with_snapshot);
             }
             loaded.snapshot_left_out = Some(size);
@@ -302,29 +367,33 @@ impl<A: Aggregate> Repository<A> {
     }
 
     fn next_snapshot(&self, loaded: &Loaded<A>) -> Result<Snapshot, Error> {
-        let (counter, state) = (loaded.snapshots.saturating_add(1), encode_state(loaded)?);
+        let (counter, state) = (loaded.snapshots.saturating_add(1), state::encode(loaded)?);
         let is_large = self.pack_above.is_some_and(|bytes| state.len() > bytes);
         let entity_type = A::Event::ENTITY_TYPE;
         let snapshot = Snapshot::new(&loaded.entity_id, entity_type, counter, loaded.head, state);
-        Ok(if is_large {
+        let snapshot = if is_large {
             snapshot.packed()
         } else {
             snapshot
-        })
+        };
+        Ok(snapshot.with_version(A::SNAPSHOT_VERSION))
     }
 
     /// Stores a loaded state as the stream's snapshot, as before [compaction](EventLog::compact).
-    /// False if the stream already has a newer one.
+    /// False if the stream already has a newer one, or one of a higher version.
     ///
     /// # Errors
     ///
     /// As [`EventLog::write_snapshot`]; `Snapshot` if the state does not become JSON that can be
     /// read back.
     pub async fn save_snapshot(&self, loaded: &mut Loaded<A>) -> Result<bool, Error> {
+        if loaded.replacement == Replacement::Never {
+            return Ok(false);
+        }
         let snapshot = self.next_snapshot(loaded)?;
         let written = self.log.write_snapshot(&snapshot).await?;
         if written {
-            loaded.snapshots = snapshot.counter;
+            (loaded.snapshots, loaded.replacement) = (snapshot.counter, Replacement::WhenDue);
         }
         Ok(written)
     }
@@ -336,27 +405,6 @@ fn check_entity_type<A: Aggregate>(id: &EntityId, found: &str) -> Result<(), Err
         return Ok(());
     }
     Err(Error::argument(format!("its entity type is {found:?}, not {expected:?}")).in_stream(id))
-}
-
-fn snapshot_error(id: &EntityId, verb: &str, why: impl fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::Snapshot,
-        format!("cannot {verb} the snapshot: {why}"),
-    )
-    .in_stream(id)
-}
-
-fn decode_state<A: Aggregate>(id: &EntityId, payload: &[u8]) -> Result<A, Error> {
-    let text = str::from_utf8(payload).map_err(|why| snapshot_error(id, "decode", why))?;
-    json::parse(text).map_err(|why| snapshot_error(id, "decode", why))
-}
-
-fn encode_state<A: Aggregate>(loaded: &Loaded<A>) -> Result<String, Error> {
-    let refuse = |why| snapshot_error(&loaded.entity_id, "encode", why);
-    let text = json::to_text(&loaded.state).map_err(|error| refuse(json::describe(&error)))?;
-    // One that does not read back would fail every later load.
-    json::parse::<A>(&text).map_err(refuse)?;
-    Ok(text)
 }
 
 impl<A> Clone for Repository<A> {

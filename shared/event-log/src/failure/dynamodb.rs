@@ -17,6 +17,8 @@ pub enum Code {
     Throttled,
     /// It will never be accepted as it is.
     Invalid,
+    /// The caller may not do this, or the table does not exist.
+    Denied,
     /// Anything else.
     Other,
 }
@@ -32,6 +34,7 @@ impl Code {
                 Self::Throttled
             }
             Some("Validation" | "ItemCollectionSizeLimitExceeded") => Self::Invalid,
+            Some("AccessDenied" | "ResourceNotFound") => Self::Denied,
             Some(_) => Self::Other,
         }
     }

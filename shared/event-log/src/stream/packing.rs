@@ -1,4 +1,4 @@
-//! Compressed snapshots.
+//! What may stand around a snapshot's state: its version, and compression.
 
 use std::borrow::Cow;
 use std::io::Read as _;
@@ -16,6 +16,8 @@ pub const MAX_UNPACKED_BYTES: usize = 32 << 20;
 /// unknown keys for an empty state.
 const PACKED: &str = "foldstream-packed:";
 const GZIP: &str = "gzip:";
+/// Stands first, with a number above 1 and a colon. A reader that knows no versions fails likewise.
+const VERSION: &str = "foldstream-version:";
 
 impl Snapshot {
     /// The snapshot with its state compressed. It stays as it is if that saves nothing, if it is
@@ -34,31 +36,65 @@ impl Snapshot {
     /// ```
     #[must_use]
     pub fn packed(mut self) -> Self {
-        if self.payload.len() > MAX_UNPACKED_BYTES || self.payload.starts_with(PACKED.as_bytes()) {
+        let (version, state) = self.split();
+        if state.len() > MAX_UNPACKED_BYTES || state.starts_with(PACKED.as_bytes()) {
             return self;
         }
         let mut gzip = Vec::new();
-        let read = GzEncoder::new(&*self.payload, Compression::default()).read_to_end(&mut gzip);
+        let read = GzEncoder::new(state, Compression::default()).read_to_end(&mut gzip);
         let text = format!("{PACKED}{GZIP}{}", BASE64_STANDARD.encode(gzip));
-        if read.is_ok() && text.len() < self.payload.len() {
+        if read.is_ok() && text.len() < state.len() {
             self.payload = text.into_bytes();
+            return self.with_version(version);
         }
         self
     }
 
-    /// The state: the payload, unpacked if it is [packed](Self::packed).
+    /// The state: the payload without its version, and unpacked if it is [packed](Self::packed).
     ///
     /// # Errors
     ///
     /// `Snapshot` if the packing is unknown or damaged, or holds more than [`MAX_UNPACKED_BYTES`].
     pub fn state(&self) -> Result<Cow<'_, [u8]>, Error> {
-        let Some(packed) = self.payload.strip_prefix(PACKED.as_bytes()) else {
-            return Ok(Cow::Borrowed(&self.payload));
-        };
-        unpack(packed).map(Cow::Owned).map_err(|why| {
+        self.unpacked().map_err(|why| {
             let message = format!("cannot unpack the snapshot: {why}");
             Error::new(ErrorKind::Snapshot, message).in_stream(&self.entity_id)
         })
+    }
+
+    pub(crate) fn unpacked(&self) -> Result<Cow<'_, [u8]>, String> {
+        let (_, state) = self.split();
+        match state.strip_prefix(PACKED.as_bytes()) {
+            Some(packed) => unpack(packed).map(Cow::Owned),
+            None => Ok(Cow::Borrowed(state)),
+        }
+    }
+
+    pub(crate) fn version(&self) -> u32 {
+        self.split().0
+    }
+
+    /// For a snapshot that has no version yet.
+    pub(crate) fn with_version(mut self, version: u32) -> Self {
+        if version > 1 {
+            self.payload = [format!("{VERSION}{version}:").as_bytes(), &self.payload].concat();
+        }
+        self
+    }
+
+    /// The version, and the rest of the payload.
+    fn split(&self) -> (u32, &[u8]) {
+        let versioned = || {
+            let mut parts = self
+                .payload
+                .strip_prefix(VERSION.as_bytes())?
+                .splitn(2, |it| *it == b':');
+            Some((
+                str::from_utf8(parts.next()?).ok()?.parse().ok()?,
+                parts.next()?,
+            ))
+        };
+        versioned().unwrap_or((1, &self.payload))
     }
 }
 

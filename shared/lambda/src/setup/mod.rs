@@ -1,17 +1,17 @@
-//! Preparing the log, from CloudFormation or from the command line.
+//! Preparing the log and recording the build, from CloudFormation or from the command line.
 
 mod resource;
 
 use std::{collections::BTreeSet, fmt, panic::AssertUnwindSafe};
 
 use foldstream_log::ManifestChange;
-use foldstream_projection::Application;
+use foldstream_projection::{Application, Deploy, Engine, Plan, Verdict};
 use futures::FutureExt;
 use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
 use self::resource::Request;
-use crate::{Error, ErrorKind, Wiring, budget::Budget};
+use crate::{Error, ErrorKind, Wiring, budget::Budget, error::describe};
 
 /// What [`prepare`] found and did. It displays as a sentence or two for the operator.
 #[derive(Clone, Debug, Eq, PartialEq, Serialize)]
@@ -22,10 +22,19 @@ pub struct Prepared {
     pub initialized: bool,
     /// The entity types whose whole history the application needs. They are now declared so.
     pub history_dependent: BTreeSet<String>,
+    /// The versions, as `NAME@VERSION`, whose rows are whole only after a backfill.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub needs_backfill: BTreeSet<String>,
+    /// Why the build was not checked against the catalog, if it was not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unchecked: Option<String>,
 }
 
 /// Makes the log writable, and declares which entity types may never be compacted: those that a
 /// projection folds and, with a FIFO destination, those that the publisher's filter names.
+///
+/// With `VIEWS_TABLE`, it also checks the build against the catalog, and records it as the deployed
+/// one. If that table is missing or may not be used, the functions check the build when they start.
 ///
 /// It is safe to repeat. It never takes a declaration back.
 ///
@@ -33,8 +42,17 @@ pub struct Prepared {
 ///
 /// If the application or a variable is wrong, or the log cannot be initialized. Also if a type that
 /// is folded or FIFO-published has retention: an expired stream's id can be used again, and the old
-/// checkpoint would then hide its new events.
+/// checkpoint would then hide its new events. Also if the [plan](Engine::plan) has a refusal; nothing
+/// is changed then.
 pub async fn prepare(application: &Application, wiring: &Wiring) -> Result<Prepared, Error> {
+    prepare_for(Deploy::Forward, application, wiring).await
+}
+
+async fn prepare_for(
+    why: Deploy,
+    application: &Application,
+    wiring: &Wiring,
+) -> Result<Prepared, Error> {
     let failed = |doing| move |cause| Error::caused(ErrorKind::Setup, doing, cause);
     application.validate().map_err(Error::application)?;
     let ordered = wiring
@@ -48,6 +66,18 @@ pub async fn prepare(application: &Application, wiring: &Wiring) -> Result<Prepa
     }
 
     let log = wiring.log().await?;
+    let engine = match wiring.config().get("VIEWS_TABLE") {
+        Some(_) => Engine::builder(application.clone(), log.clone(), wiring.views()?)
+            .outbox_table(wiring.config().outbox_table()?)
+            .build()
+            .map(Some)
+            .map_err(Error::application)?,
+        None => None,
+    };
+    // A declaration cannot be taken back, so a build that is refused must not get as far.
+    if let Some(engine) = &engine {
+        judge(why, engine.plan().await)?.ok();
+    }
     let initialized = log
         .initialize()
         .await
@@ -75,10 +105,46 @@ pub async fn prepare(application: &Application, wiring: &Wiring) -> Result<Prepa
             .await
             .map_err(failed("declaring the history-dependent entity types"))?;
     }
+    let plan = match &engine {
+        Some(engine) => judge(why, engine.deploy(why).await)?,
+        None => Err("VIEWS_TABLE is not set".to_owned()),
+    };
+    let differences = plan.iter().flat_map(|it| &it.differences);
+    let unfilled = differences.filter(|it| it.verdict == Verdict::NeedsBackfill && !initialized);
     Ok(Prepared {
         initialized,
         history_dependent: needed,
+        needs_backfill: unfilled.map(|it| it.projection.to_string()).collect(),
+        unchecked: plan.err(),
     })
+}
+
+/// Fails on a refusal. Gives the plan, or else why there is none.
+fn judge(
+    why: Deploy,
+    plan: Result<Plan, foldstream_projection::Error>,
+) -> Result<Result<Plan, String>, Error> {
+    let plan = match plan {
+        Ok(plan) => plan,
+        // A role that was made for an earlier release has no access to the views table.
+        Err(error) if error.is_denied() => return Ok(Err(describe(&error))),
+        Err(error) => {
+            return Err(Error::caused(
+                ErrorKind::Setup,
+                "checking the build against the catalog",
+                error,
+            ));
+        }
+    };
+    let refusals: Vec<_> = plan.refusals().map(ToString::to_string).collect();
+    if why == Deploy::Forward && !refusals.is_empty() {
+        let message = format!(
+            "this build is refused (see `plan`). {}",
+            refusals.join(". ")
+        );
+        return Err(Error::new(ErrorKind::Setup, message));
+    }
+    Ok(Ok(plan))
 }
 
 impl fmt::Display for Prepared {
@@ -88,6 +154,12 @@ impl fmt::Display for Prepared {
         } else {
             "The event log was already initialized."
         })?;
+        if let Some(why) = &self.unchecked {
+            write!(f, " The build was not checked against the catalog: {why}.")?;
+        }
+        for version in &self.needs_backfill {
+            write!(f, " When the deploy has ended, run `backfill {version}`.")?;
+        }
         if self.history_dependent.is_empty() {
             return Ok(());
         }
@@ -107,7 +179,8 @@ impl fmt::Display for Prepared {
 /// The CloudFormation custom resource that runs [`prepare`] on create and on update.
 ///
 /// It answers whatever happens: after a wrong variable, a panic, or shortly before its deadline.
-/// A delete changes nothing and always succeeds, so that a failed stack can be rolled back.
+/// A delete changes nothing and always succeeds, so that a failed stack can be rolled back. So
+/// does an update to a lower `CodeVersion`, which is how CloudFormation undoes a failed deploy.
 pub struct Setup(Result<(Application, Wiring), Error>);
 
 impl Setup {
@@ -135,7 +208,13 @@ impl Setup {
         let request = Request::parse(payload)?;
         let budget = Budget::until(deadline);
         let outcome = match request.request_type.as_str() {
-            "Create" | "Update" => self.run(budget.work).await,
+            "Update" if request.is_rollback() => {
+                let outcome = self.run(Deploy::Rollback, budget.work).await;
+                Ok(outcome.unwrap_or_else(|cause| {
+                    format!("The rollback goes on, but run `setup` after it: {cause}")
+                }))
+            }
+            "Create" | "Update" => self.run(Deploy::Forward, budget.work).await,
             "Delete" => Ok("The event log is left as it is.".into()),
             _ => Err("the RequestType is none of Create, Update and Delete".into()),
         };
@@ -146,11 +225,11 @@ impl Setup {
         request.answer(outcome, deadline).await
     }
 
-    async fn run(&self, deadline: Instant) -> Result<String, String> {
+    async fn run(&self, why: Deploy, deadline: Instant) -> Result<String, String> {
         let (application, wiring) = self.0.as_ref().map_err(Error::to_string)?;
         match timeout_at(
             deadline,
-            AssertUnwindSafe(prepare(application, wiring)).catch_unwind(),
+            AssertUnwindSafe(prepare_for(why, application, wiring)).catch_unwind(),
         )
         .await
         {

@@ -33,6 +33,8 @@ pub(super) struct Request {
     request_id: String,
     logical_resource_id: String,
     physical_resource_id: Option<String>,
+    resource_properties: Value,
+    old_resource_properties: Value,
 }
 
 impl Request {
@@ -44,6 +46,18 @@ impl Request {
             ));
         }
         Ok(request)
+    }
+
+    /// Nothing in a request says so. But `CodeVersion` is the ARN of a published version of the
+    /// function, and Lambda numbers those upwards, even when earlier code is deployed again.
+    pub(super) fn is_rollback(&self) -> bool {
+        let version = |properties: &Value| {
+            let (function, number) = properties["CodeVersion"].as_str()?.rsplit_once(':')?;
+            Some((function.to_owned(), number.parse::<u64>().ok()?))
+        };
+        let versions =
+            version(&self.resource_properties).zip(version(&self.old_resource_properties));
+        versions.is_some_and(|(new, old)| new.0 == old.0 && new.1 < old.1)
     }
 
     /// Tells CloudFormation the outcome: what was done, or why it failed.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::store::Key;
+use crate::store::{AttributeValue, Item, Key};
 
 /// Where an existing read model keeps its rows. Its outbox and notes stay in the views table.
 ///
@@ -19,6 +19,9 @@ pub struct Adoption {
     key: Arc<dyn Fn(&str) -> Key + Send + Sync>,
     pub(crate) table: Option<String>,
     pub(crate) revision: Option<String>,
+    /// The attribute of the checkpoint map, and the offset of its numbers.
+    pub(crate) map: Option<(String, i64)>,
+    pub(crate) tombstone: Option<(String, AttributeValue)>,
 }
 
 impl Adoption {
@@ -28,6 +31,8 @@ impl Adoption {
             key: Arc::new(key),
             table: None,
             revision: None,
+            map: None,
+            tombstone: None,
         }
     }
 
@@ -43,6 +48,27 @@ impl Adoption {
     pub fn revision(mut self, attribute: impl Into<String>) -> Self {
         self.revision = Some(attribute.into());
         self
+    }
+
+    /// This map attribute holds the checkpoints, instead of `_checkpoints`: for each stream's id, its
+    /// sequence plus `offset`.
+    #[must_use]
+    pub fn checkpoint_map(mut self, attribute: impl Into<String>, offset: i64) -> Self {
+        self.map = Some((attribute.into(), offset));
+        self
+    }
+
+    /// An item is a removed row if this attribute is there and is neither null nor `false`. The
+    /// engine's own tombstones get it too, with `value`, for the old model's readers.
+    #[must_use]
+    pub fn tombstone(mut self, attribute: impl Into<String>, value: AttributeValue) -> Self {
+        self.tombstone = Some((attribute.into(), value));
+        self
+    }
+
+    pub(crate) fn is_tombstone(&self, item: &Item) -> bool {
+        let value = self.tombstone.as_ref().and_then(|(name, _)| item.get(name));
+        value.is_some_and(|it| !matches!(it, AttributeValue::Null(_) | AttributeValue::Bool(false)))
     }
 
     pub(crate) fn key(&self, row: &str) -> Key {
@@ -82,7 +108,8 @@ pub enum SecondStream {
 
 impl CheckpointAttribute {
     /// The number attribute `sequence` holds the checkpoint of the stream that the string attribute
-    /// `stream` names. Where an existing row lacks `stream`, the row's key is taken for it.
+    /// `stream` names. Where an existing row lacks `stream`, it is the stream with the row's key if
+    /// the log has one, and else the first of the source to arrive.
     pub fn new(sequence: impl Into<String>, stream: impl Into<String>) -> Self {
         Self {
             sequence: sequence.into(),

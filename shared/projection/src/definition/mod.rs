@@ -2,6 +2,7 @@
 
 mod adoption;
 mod change;
+mod fields;
 mod index;
 mod projection;
 mod source;
@@ -45,6 +46,8 @@ pub(crate) struct Definition {
     pub(crate) expiry: Option<Duration>,
     pub(crate) adoption: Option<Adoption>,
     pub(crate) shape: Option<Arc<Shape>>,
+    /// The names that the row's type reads. None if it does not tell, as with a flattened field.
+    pub(crate) fields: &'static [&'static str],
     pub(crate) encode: fn(&Value) -> Result<Item, String>,
     pub(crate) decode: fn(Item) -> Result<Value, String>,
 }
@@ -54,6 +57,8 @@ pub(crate) struct SourceDefinition {
     pub(crate) entity_type: &'static str,
     /// Sources with one event type share a decoded event.
     pub(crate) event_type: TypeId,
+    /// `None` if it takes any.
+    pub(crate) event_types: Option<&'static [&'static str]>,
     pub(crate) latest: bool,
     pub(crate) strict: bool,
     pub(crate) checkpoint: Option<CheckpointAttribute>,

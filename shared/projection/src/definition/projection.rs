@@ -58,6 +58,7 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
             expiry: None,
             adoption: None,
             shape: None,
+            fields: super::fields::of::<R>(),
             encode: |row| serde_dynamo::to_item(typed::<R>(row)).map_err(|error| error.to_string()),
             decode: |item| match serde_dynamo::from_item::<_, R>(item) {
                 Ok(row) => Ok(Arc::new(row) as Value),
@@ -121,8 +122,8 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
         self
     }
 
-    /// Keeps the rows where an existing read model has them. A write replaces the whole item, so
-    /// `R` must hold every attribute that is to be kept.
+    /// Keeps the rows where an existing read model has them. Attributes that `R` lacks are kept
+    /// as they are, until the row is removed.
     pub fn adopt(mut self, adoption: Adoption) -> Self {
         self.definition.adoption = Some(adoption);
         self

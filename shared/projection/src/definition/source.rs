@@ -48,6 +48,7 @@ impl<R: Clone + Send + Sync + 'static> Source<R> {
         let definition = SourceDefinition {
             entity_type: E::ENTITY_TYPE,
             event_type: TypeId::of::<E>(),
+            event_types: foldstream_log::event_types::<E>().ok(),
             latest: false,
             strict: false,
             checkpoint: None,

@@ -48,6 +48,19 @@ impl EffectWindow {
         Self { since, until }
     }
 
+    /// Whether an event of this time lies in it.
+    pub fn covers(&self, time: Timestamp) -> bool {
+        self.contains(Some(time))
+    }
+
+    pub(crate) fn start(&self) -> Option<Timestamp> {
+        self.since
+    }
+
+    pub(crate) fn end(&self) -> Option<Timestamp> {
+        self.until
+    }
+
     // `None` sorts below every time, which is right for both an open start and a missing timestamp.
     pub(crate) fn contains(&self, time: Option<Timestamp>) -> bool {
         time >= self.since && self.until.is_none_or(|until| time < Some(until))
@@ -57,12 +70,15 @@ impl EffectWindow {
         let start = self.since.max(other.since);
         self.contains(start) && other.contains(start)
     }
+}
 
-    /// The part of the window at or after `time`.
-    pub(crate) fn not_before(self, time: Option<Timestamp>) -> Self {
-        Self {
-            since: self.since.max(time),
-            ..self
+impl std::fmt::Display for EffectWindow {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.since, self.until) {
+            (None, None) => f.write_str("all events"),
+            (Some(since), None) => write!(f, "events since {since}"),
+            (None, Some(until)) => write!(f, "events before {until}"),
+            (Some(since), Some(until)) => write!(f, "events from {since} until {until}"),
         }
     }
 }

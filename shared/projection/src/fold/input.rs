@@ -84,6 +84,24 @@ impl Input {
         }
     }
 
+    /// As [`advance`](Self::advance), after a step of its own.
+    pub(super) fn pass(&mut self, to: Sequence) {
+        match &mut self.events {
+            InputEvents::InOrder(lane) => lane.pass(to),
+            InputEvents::Latest { .. } => self.advance(to),
+        }
+    }
+
+    /// The delivered sequences that it is for, ascending.
+    pub(super) fn delivered(&self) -> Vec<Sequence> {
+        match &self.events {
+            InputEvents::InOrder(lane) => lane.delivered.clone(),
+            InputEvents::Latest { candidates, .. } => {
+                candidates.iter().map(|it| it.sequence()).collect()
+            }
+        }
+    }
+
     pub(super) fn end(&mut self) {
         match &mut self.events {
             InputEvents::InOrder(lane) => lane.end(),

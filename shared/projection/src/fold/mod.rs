@@ -1,21 +1,26 @@
 //! Folding events into rows. `step` decides, without I/O; the rest reads and writes for it.
 
 mod draft;
+mod examine;
 mod input;
 mod plan;
 mod read;
+mod refill;
 mod refold;
 mod step;
+mod unread;
 mod work;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
 
 use jiff::Timestamp;
 
 pub(crate) use self::draft::Draft;
+use crate::Destination;
+use crate::catalog::{self, Fact, Permit};
 use crate::definition::Definition;
 use crate::pass::{Pass, Scope};
-use crate::{Destination, EffectWindow};
 
 /// All that a step depends on, apart from its rows and inputs.
 #[derive(Clone, Copy)]
@@ -24,8 +29,10 @@ struct Rules<'a> {
     scope: Scope<'a>,
     destinations: &'a BTreeMap<String, Destination>,
     outbox_table: Option<&'a str>,
-    /// The events whose effects are kept; `None` mutes all.
-    window: Option<EffectWindow>,
+    /// `None` for a fold that is never stored.
+    permit: Option<Permit<'a>>,
+    /// Whether effects are caused at all, and if so, from which time on.
+    live_from: Option<Option<Timestamp>>,
     now: Timestamp,
     /// The most events to take.
     limit: usize,
@@ -35,21 +42,41 @@ struct Rules<'a> {
 pub(crate) struct Fold<'a> {
     pass: &'a Pass<'a>,
     definition: &'a Definition,
+    rebuild: Option<Rebuild<'a>>,
+}
+
+/// For a fold in memory that is then stored: the catalog, and what it must be told first.
+struct Rebuild<'a> {
+    reading: &'a catalog::Reading,
+    facts: Mutex<BTreeSet<Fact>>,
 }
 
 impl<'a> Fold<'a> {
     pub(crate) fn new(pass: &'a Pass<'a>, definition: &'a Definition) -> Self {
-        Self { pass, definition }
+        Self {
+            pass,
+            definition,
+            rebuild: None,
+        }
     }
 
+    fn permit<'b>(&'b self, reading: &'b catalog::Reading) -> Option<Permit<'b>> {
+        self.pass
+            .engine
+            .catalog
+            .permit(reading, &self.pass.consumer)
+    }
+
+    /// For a fold in memory, which causes no effects.
     fn rules<'b>(&'b self, scope: Scope<'b>) -> Rules<'b> {
-        let (engine, effects) = (self.pass.engine, self.definition.effects.as_ref());
+        let engine = self.pass.engine;
         Rules {
             definition: self.definition,
             scope,
             destinations: &engine.application().destinations,
             outbox_table: engine.outbox_table.as_deref(),
-            window: effects.map(|(_, window)| window.not_before(engine.live_from)),
+            permit: self.rebuild.as_ref().and_then(|it| self.permit(it.reading)),
+            live_from: None,
             now: engine.now(),
             limit: usize::MAX,
         }

@@ -31,43 +31,54 @@ impl Fold<'_> {
     /// Folds `events`, which are distinct, with each stream's together and ascending. All their work
     /// is opened before the first request, so an outage or the deadline leaves it unacknowledged.
     pub(crate) async fn handle(&self, events: &[Arc<SharedEvent>], deadline: Instant) {
-        let mut events = events.to_vec();
-        events.retain(|it| self.definition.source_of(&it.event.entity_type).is_some());
-        let work = match self.definition.placement {
-            Placement::InRow => {
-                let (rows, unreadable) = self.sort_by_row(&events);
-                async move {
-                    let (rows, unreadable) =
-                        futures::join!(self.fold_rows(rows), self.fail_unreadable(&unreadable));
-                    rows.and(unreadable)
+        let known = self.pass.engine.recent_reading();
+        let (mut folded, mut unread) = (Vec::new(), Vec::new());
+        for event in events {
+            let has_source = self
+                .definition
+                .source_of(&event.event.entity_type)
+                .is_some();
+            // A checkpoint item moves over every event of its stream, in a step.
+            let is_stepped = has_source && self.definition.placement == Placement::PerStream;
+            let is_unread = match &*event.read(self.definition) {
+                _ if is_stepped => false,
+                Reading::Addressed { .. } => false,
+                Reading::Failed(_) => true,
+                Reading::PassedOver => {
+                    self.pass
+                        .tally
+                        .count(|counts| counts.passed_over += u64::from(has_source));
+                    !self.may_pass_over(known.as_deref(), event)
                 }
-                .boxed()
+            };
+            if is_unread {
+                self.pass.open(event.stream(), Scope::Unread);
+                unread.push(Arc::clone(event));
+            } else if has_source {
+                folded.push(Arc::clone(event));
             }
+        }
+        let work = match self.definition.placement {
+            Placement::InRow => self.fold_rows(self.sort_by_row(&folded)).boxed(),
             Placement::PerStream => {
-                events
+                folded
                     .iter()
                     .for_each(|event| self.pass.open(event.stream(), Scope::Streams));
-                self.fold_streams(&events).boxed()
+                self.fold_streams(&folded).boxed()
             }
         };
-        self.pass.tally.check(by(deadline, work).await);
-        self.report_rows(&events);
+        let both = async {
+            let (rows, unread) = futures::join!(work, self.settle_unread(&unread).boxed());
+            rows.and(unread)
+        };
+        self.pass.tally.check(by(deadline, both).await);
+        self.report_rows(&folded);
     }
 
-    /// Gives the rows, and the events whose rows are not known since they do not decode.
-    fn sort_by_row(&self, events: &[Arc<SharedEvent>]) -> (Vec<RowWork>, Vec<Arc<SharedEvent>>) {
-        let (mut rows, mut places, mut unreadable) = (Vec::new(), BTreeMap::new(), Vec::new());
+    fn sort_by_row(&self, events: &[Arc<SharedEvent>]) -> Vec<RowWork> {
+        let (mut rows, mut places) = (Vec::new(), BTreeMap::new());
         for event in events {
-            let reading = event.read(self.definition);
-            match &*reading {
-                Reading::Addressed { .. } => {}
-                Reading::PassedOver => self.pass.tally.count(|counts| counts.passed_over += 1),
-                Reading::Failed(_) => {
-                    self.pass.open(event.stream(), Scope::Streams);
-                    unreadable.push(Arc::clone(event));
-                }
-            }
-            for (key, location) in reading.rows() {
+            for (key, location) in event.read(self.definition).rows() {
                 let place = *places.entry(key.clone()).or_insert(rows.len());
                 if place == rows.len() {
                     let (key, location) = (key.clone(), location.clone());
@@ -81,7 +92,7 @@ impl Fold<'_> {
                 self.pass.open(event.stream(), Scope::Row(key));
             }
         }
-        (rows, unreadable)
+        rows
     }
 
     /// An input for each stream, in the order in which one write folds them.
@@ -163,26 +174,6 @@ impl Fold<'_> {
             .buffer_unordered(self.pass.engine.settings().concurrency)
             .count()
             .await;
-        Ok(())
-    }
-
-    /// Fails each stream at the first of these events that is not skipped.
-    async fn fail_unreadable(&self, events: &[Arc<SharedEvent>]) -> Result<(), Error> {
-        for streams in Vec::from_iter(by_stream(events)).chunks(MAX_ACTIONS) {
-            self.pass
-                .read_skips(streams.iter().map(|events| events[0].stream()).collect())
-                .await?;
-            for event in streams.iter().copied().flatten() {
-                let (stream, sequence) = (event.stream(), event.sequence());
-                if let Reading::Failed(reason) = &*event.read(self.definition)
-                    && self.pass.skips(stream).covering(sequence).is_none()
-                {
-                    self.pass.fail(stream, sequence, reason.clone());
-                }
-                self.pass.close(stream, Scope::Streams);
-            }
-            self.pass.park_failures().await;
-        }
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use super::Fold;
 use super::input::{Input, InputFailure};
 use super::step::RowsByKey;
 use crate::Error;
+use crate::catalog::Rider;
 use crate::format::outbox::Head;
 use crate::format::row::Row;
 use crate::mutex::lock;
@@ -30,6 +31,8 @@ impl Fold<'_> {
             .collect();
         let head =
             |(key, _): &(String, _)| engine.outbox_of(self.definition.row_id(key)).head_key();
+        let rider = self.pass.rider();
+        let catalog = rider.as_ref().map(Rider::key);
         let mut unread = Vec::new();
         let unread_for = &mut unread;
         let small = move |count| {
@@ -38,16 +41,20 @@ impl Fold<'_> {
             if self.definition.effects.is_some() {
                 keys.extend(wanted[..count].iter().map(head));
             }
+            keys.extend(catalog.clone());
             keys
         };
-        let read = engine
+        let mut read = engine
             .reader()
             .first_few(&self.pass.rows_per_read, &locations, small)
             .await?;
+        if let Some(rider) = rider {
+            rider.arrive(read.small.pop().flatten());
+        }
         let mut small = read.small.into_iter();
         self.pass.keep_skips(&unread, small.by_ref());
         let decode = |((key, location), item): (&(String, Key), _)| {
-            let mut row = Row::decode(self.definition, key.clone(), location.clone(), item);
+            let mut row = Row::audited(self.definition, key.clone(), location.clone(), item);
             match Head::decode(small.next().flatten().as_ref()) {
                 Ok(head) => row.outbox = head,
                 Err(error) => {

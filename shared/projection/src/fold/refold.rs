@@ -1,26 +1,33 @@
 //! Folding a row in memory, with no effects: for rebuilds, and for reads that must not be behind.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 
 use foldstream_log::{EntityId, Position, Sequence};
 
 use super::input::{Input, InputEvents};
-use super::step::{RowsByKey, Step};
+use super::step::{RowsByKey, Step, check_attributes};
 use super::work::Attempt;
-use super::{Draft, Fold, Rules};
+use super::{Draft, Fold, Rebuild};
+use crate::catalog::Acceptance;
 use crate::definition::Verdict;
 use crate::format::checkpoint::Checkpoint;
 use crate::format::row::{self, Row};
+use crate::mutex::lock;
 use crate::pass::{Lane, Portion, Purpose, Scope, SharedEvent, Wanted};
 use crate::store::limits;
-use crate::{Error, ErrorKind, Placement};
+use crate::{Error, ErrorKind, Placement, Risk};
 
 impl Fold<'_> {
-    async fn read_row(&self, key: &str) -> Result<Row, Error> {
+    pub(crate) async fn read_row(&self, key: &str) -> Result<Row, Error> {
         let location = row::locate(self.definition, key).map_err(Error::invalid)?;
         let item = self.pass.engine.get_one(location.clone()).await?;
-        Ok(Row::decode(self.definition, key.to_owned(), location, item))
+        Ok(Row::audited(
+            self.definition,
+            key.to_owned(),
+            location,
+            item,
+        ))
     }
 
     /// The row and the stream's checkpoint, as they were at one moment.
@@ -79,20 +86,61 @@ impl Fold<'_> {
                     .map(|_| false)
                     .map_err(|reason| Error::new(ErrorKind::InvalidItem, reason));
             }
-            let mut fresh = self.refold_all(&read).await?;
-            fresh.revision = None;
-            let unstorable = |reason| Error::new(ErrorKind::Unstorable, reason);
-            let writes = vec![
-                fresh
-                    .replace(&read, self.definition, self.pass.engine.now())
-                    .map_err(unstorable)?,
-            ];
-            limits::check_writes(&writes).map_err(unstorable)?;
-            match self.store(writes).await? {
-                Attempt::Stored => return Ok(true),
-                Attempt::Lost => backoff.lost("the row").await?,
-                Attempt::Unstorable(reason) => return Err(unstorable(reason)),
+            match self.replace_by_refold(&read, &read).await? {
+                true => return Ok(true),
+                false => backoff.lost("the row").await?,
             }
+        }
+    }
+
+    /// Puts the fold up to the checkpoints of `goal` in the place of `read`. False if the row or the
+    /// catalog has changed meanwhile.
+    pub(crate) async fn replace_by_refold(&self, read: &Row, goal: &Row) -> Result<bool, Error> {
+        let engine = self.pass.engine;
+        let reading = engine.fresh_reading().await?;
+        let fold = Fold {
+            rebuild: Some(Rebuild {
+                reading: &reading,
+                facts: Mutex::default(),
+            }),
+            ..*self
+        };
+        let rules = fold.rules(Scope::Streams);
+        let refused = |reason| Error::new(ErrorKind::WrongBuild, reason);
+        check_attributes(&rules, read).map_err(refused)?;
+        let erases = rules
+            .permit
+            .is_some_and(|it| it.accepts(Risk::LostAttributes));
+        if read.value.is_err() && !erases && rules.permit.is_some_and(|it| it.lacks_fields()) {
+            let line = Acceptance(&self.pass.consumer, Risk::LostAttributes);
+            return Err(refused(format!(
+                "another build has given the row fields that this one lacks; add `{line}` to erase them"
+            )));
+        }
+        let mut fresh = fold.refold_all(goal).await?;
+        let facts = fold
+            .rebuild
+            .iter()
+            .flat_map(|it| lock(&it.facts).clone())
+            .collect::<BTreeSet<_>>();
+        if !facts.is_empty() {
+            return engine.learn(&reading, &facts).await.map(|_| false);
+        }
+        fresh.revision = None;
+        if !erases && matches!(fresh.value, Ok(Some(_))) {
+            fresh.audit.kept.clone_from(&read.audit.kept);
+        }
+        let unstorable = |reason| Error::new(ErrorKind::Unstorable, reason);
+        let writes = vec![
+            fresh
+                .replace(read, self.definition, engine.now())
+                .map_err(unstorable)?,
+        ];
+        limits::check_writes(&writes).map_err(unstorable)?;
+        match self.store(writes).await? {
+            Attempt::Stored => Ok(true),
+            Attempt::Lost => Ok(false),
+            Attempt::Unstorable(reason) => Err(unstorable(reason)),
         }
     }
 
@@ -119,6 +167,7 @@ impl Fold<'_> {
         let mut row = Row {
             checkpoints,
             owners: read.owners.clone(),
+            unowned: read.unowned.clone(),
             ..Row::absent(read.key.clone(), read.location.clone())
         };
         for ((source, stream), checkpoint) in streams {
@@ -128,6 +177,8 @@ impl Fold<'_> {
         }
         Ok(Row {
             checkpoints: read.checkpoints.clone(),
+            // Not the log's: after a restore, only these show that the row has had other events.
+            marks: read.marks.clone(),
             ..row
         })
     }
@@ -170,9 +221,16 @@ impl Fold<'_> {
             bytes: 1,
         };
         match self.pass.history.fetch(wanted).await? {
-            Ok(events) => Ok(events
-                .first()
-                .and_then(|shared| self.definition.source_of(&shared.event.entity_type))),
+            Ok(events) => {
+                let entity_type = events.first().map_or("", |it| &it.event.entity_type);
+                let source = self.definition.source_of(entity_type);
+                if let (None, Some(permit)) = (source, self.rules(Scope::Streams).permit) {
+                    permit
+                        .check_source(entity_type)
+                        .map_err(|reason| unfoldable(stream, sequence, &reason))?;
+                }
+                Ok(source)
+            }
             Err(gap) => Err(unfoldable(stream, sequence, &gap.reason(sequence))),
         }
     }
@@ -245,15 +303,15 @@ impl Fold<'_> {
 
     fn fold_in_memory(&self, row: Row, input: Input) -> Result<Row, Error> {
         let (key, stream) = (row.key.clone(), input.stream().clone());
-        let rules = Rules {
-            window: None,
-            ..self.rules(Scope::Row(&key))
-        };
+        let rules = self.rules(Scope::Row(&key));
         let mut step = Step::fold(
             &rules,
             &RowsByKey::from([(key.clone(), row.clone())]),
             &[input],
         );
+        self.rebuild
+            .iter()
+            .for_each(|it| lock(&it.facts).append(&mut step.facts));
         match step.reaches.pop().and_then(|reach| reach.failure) {
             Some((sequence, reason)) => Err(unfoldable(&stream, sequence, &reason)),
             None => Ok(step.drafts.remove(&key).map_or(row, |draft| draft.row)),

@@ -3,19 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldstream_log::Sequence;
+use foldstream_log::{Event, Sequence};
 
 use super::Rules;
 use super::draft::{Draft, Evolved};
 use super::input::{Input, InputEvents};
+use crate::catalog::{Acceptance, Fact, Objection};
 use crate::definition::Verdict;
+use crate::format::audit::Audit;
 use crate::format::checkpoint::Checkpoint;
+use crate::format::marks::Restores;
 use crate::format::outbox::{Outbox, effect_id};
 use crate::format::row::Row;
 use crate::pass::{Lane, Next, Reading, Scope, SharedEvent};
+use crate::reason::Brief;
 use crate::store::Write;
 use crate::store::limits::{self, MAX_ACTIONS, MAX_TRANSACTION_BYTES};
-use crate::{Counts, Effect, RowOutcome};
+use crate::{Counts, Effect, Risk, RowOutcome};
 
 pub(crate) type RowsByKey = BTreeMap<String, Row>;
 
@@ -40,6 +44,8 @@ pub(super) struct Step {
     /// The row, the event's id and the reason.
     pub(super) rejections: Vec<(String, String, String)>,
     pub(super) counts: Counts,
+    /// What the catalog must say before this step may be stored.
+    pub(super) facts: BTreeSet<Fact>,
     actions: usize,
     effect_bytes: usize,
 }
@@ -54,6 +60,29 @@ fn too_many_writes(actions: usize) -> NotTaken {
     NotTaken::Failed(format!(
         "the event's rows and effects take {actions} writes, and a transaction holds {MAX_ACTIONS}"
     ))
+}
+
+/// Says why this build cannot write the row without losing what another has put there.
+pub(super) fn check_attributes(rules: &Rules<'_>, row: &Row) -> Result<(), String> {
+    let Some(permit) = rules.permit.filter(|it| !it.accepts(Risk::LostAttributes)) else {
+        return Ok(());
+    };
+    let field = || {
+        row.audit
+            .kept
+            .keys()
+            .filter(|name| permit.knows_field(name))
+            .min()
+    };
+    match row.audit.unknown.as_ref().or_else(field) {
+        None => Ok(()),
+        Some(name) => Err(format!(
+            "row {:?} holds data in attribute {:?} that this build does not know; deploy the build that wrote it, or add `{}` to erase it",
+            Brief(&row.key),
+            Brief(name),
+            Acceptance(rules.definition.consumer(), Risk::LostAttributes)
+        )),
+    }
 }
 
 impl Step {
@@ -92,12 +121,31 @@ impl Step {
     }
 
     fn obstacle(&self, rules: &Rules<'_>, rows: &RowsByKey, input: &Input) -> Option<String> {
+        if let Some(reason) = rules.permit.and_then(|permit| permit.obstacle()) {
+            return Some(reason);
+        }
         let Scope::Row(key) = rules.scope else {
             return None;
         };
         let row = self.current(rows, key)?;
         let admitted = || row.admits(rules.definition, input.source, input.stream());
-        row.value.clone().and_then(|_| admitted()).err()
+        row.value
+            .clone()
+            .and_then(|_| admitted())
+            .and_then(|()| check_attributes(rules, row))
+            .err()
+    }
+
+    /// Gives `None` for an answer that stands only once a fact is recorded.
+    fn heed<T>(&mut self, answer: Option<Result<T, Objection>>) -> Result<Option<T>, NotTaken> {
+        match answer.transpose() {
+            Ok(answer) => Ok(answer),
+            Err(Objection::Park(reason)) => Err(NotTaken::Failed(reason)),
+            Err(Objection::Record(fact)) => {
+                self.facts.insert(fact);
+                Ok(None)
+            }
+        }
     }
 
     /// `None` when the step has no room left.
@@ -123,14 +171,19 @@ impl Step {
                 }
                 (None, Next::Gap(sequence, gap)) => Err(NotTaken::Failed(gap.reason(*sequence))),
                 (None, Next::Event(event)) => self
-                    .apply(rules, rows, event, checkpoint_item)
+                    .apply(rules, rows, event, lane.restores, checkpoint_item)
                     .map(|_| event.sequence()),
             };
             match result {
                 Ok(checkpoint) => {
                     self.actions += checkpoint_item;
                     self.taken.push((place, next.sequence()));
-                    self.move_checkpoint(rules, rows, (place, input), checkpoint);
+                    let event = if let Next::Event(it) = next {
+                        Some(&it.event)
+                    } else {
+                        None
+                    };
+                    self.move_checkpoint(rules, rows, (place, input), checkpoint, event);
                 }
                 Err(NotTaken::Full) => return None,
                 Err(NotTaken::Failed(reason)) => {
@@ -154,11 +207,17 @@ impl Step {
         }
         let mut last = None;
         for event in candidates.iter().rev() {
-            match self.apply(rules, rows, event, 0) {
+            match self.apply(rules, rows, event, Restores::default(), 0) {
                 Ok(accepted) => {
                     last = Some(event.sequence());
                     if accepted {
-                        self.move_checkpoint(rules, rows, (place, input), event.sequence());
+                        self.move_checkpoint(
+                            rules,
+                            rows,
+                            (place, input),
+                            event.sequence(),
+                            Some(&event.event),
+                        );
                         break;
                     }
                 }
@@ -180,6 +239,7 @@ impl Step {
         rows: &RowsByKey,
         (place, input): (usize, &Input),
         to: Sequence,
+        event: Option<&Event>,
     ) {
         self.reaches[place].checkpoint = Some(to);
         if let Scope::Row(key) = rules.scope
@@ -188,6 +248,14 @@ impl Step {
             draft
                 .row
                 .set_checkpoint(rules.definition, input.source, input.stream(), to);
+            if let Some(event) = event {
+                draft
+                    .row
+                    .marks
+                    .entry(input.stream().clone())
+                    .or_default()
+                    .advance(event);
+            }
         }
     }
 
@@ -206,9 +274,11 @@ impl Step {
         rules: &Rules<'_>,
         rows: &RowsByKey,
         event: &Arc<SharedEvent>,
+        restores: Restores,
         extra: usize,
     ) -> Result<bool, NotTaken> {
         let reading = event.read(rules.definition);
+        self.heed(rules.permit.map(|it| it.check_type(&event.event)))?;
         let keys: Vec<&str> = match (&*reading, rules.scope) {
             (Reading::Failed(reason), _) => return Err(NotTaken::Failed(reason.clone())),
             (Reading::PassedOver, _) => {
@@ -218,15 +288,16 @@ impl Step {
             (Reading::Addressed { rows, .. }, Scope::Row(key)) => {
                 Vec::from_iter(rows.contains_key(key).then_some(key))
             }
-            (Reading::Addressed { rows, .. }, Scope::Streams) => {
-                rows.keys().map(String::as_str).collect()
-            }
+            (Reading::Addressed { rows, .. }, _) => rows.keys().map(String::as_str).collect(),
         };
         if keys.len() + extra > MAX_ACTIONS {
             return Err(too_many_writes(keys.len() + extra));
         }
         if keys.iter().any(|key| !rows.contains_key(*key)) {
             return Err(NotTaken::Full);
+        }
+        for key in keys.iter().filter(|key| !self.drafts.contains_key(**key)) {
+            check_attributes(rules, &rows[*key]).map_err(NotTaken::Failed)?;
         }
         let mut new_drafts = Vec::new();
         for key in &keys {
@@ -252,7 +323,7 @@ impl Step {
             })?;
         let mut accepted = false;
         for (key, change) in keys.into_iter().zip(changes) {
-            accepted |= self.commit(rules, key, event, change);
+            accepted |= self.commit(rules, key, event, restores, change);
         }
         Ok(accepted)
     }
@@ -267,18 +338,23 @@ impl Step {
         extra: usize,
         evolved: &mut usize,
     ) -> Result<Vec<Evolved>, NotTaken> {
-        let is_live = rules
-            .window
-            .is_some_and(|window| window.contains(event.event.time()));
+        let time = event.event.time();
+        let permit = rules
+            .permit
+            .filter(|_| rules.live_from.is_some_and(|from| time >= from));
+        if !keys.is_empty() {
+            self.heed(permit.map(|it| it.check_quiet(time)))?;
+        }
         let (mut changes, mut actions, mut muted) = (Vec::new(), self.actions + extra, 0);
         for key in keys {
             let draft = self.drafts.get_mut(*key).ok_or(NotTaken::Full)?;
             *evolved += 1;
             let (verdict, mut effects) = draft.evolve(rules, event).map_err(NotTaken::Failed)?;
-            if !is_live {
+            let opens_outbox = draft.effects.is_empty();
+            if !effects.is_empty() && self.heed(permit.map(|it| it.causes(time)))? != Some(true) {
                 muted += effects.drain(..).count() as u64;
             }
-            actions += effects.len() + usize::from(draft.effects.is_empty() && !effects.is_empty());
+            actions += effects.len() + usize::from(opens_outbox && !effects.is_empty());
             changes.push((verdict, effects));
         }
         match (actions > MAX_ACTIONS, self.taken.is_empty()) {
@@ -296,6 +372,7 @@ impl Step {
         rules: &Rules<'_>,
         key: &str,
         event: &Arc<SharedEvent>,
+        restores: Restores,
         (verdict, effects): Evolved,
     ) -> bool {
         let (Some(draft), cause) = (self.drafts.get_mut(key), &event.event) else {
@@ -327,7 +404,12 @@ impl Step {
             draft.row.outbox.last += 1;
             self.effect_bytes += body.len();
             draft.effects.push(Effect {
-                id: effect_id(&rules.definition.name, key, &event_id, ordinal),
+                id: effect_id(
+                    &rules.definition.name,
+                    key,
+                    &(event_id.clone() + &restores.suffix(cause)),
+                    ordinal,
+                ),
                 row: rules.definition.row_id(key),
                 position: draft.row.outbox.last,
                 event_id: event_id.clone(),
@@ -361,15 +443,28 @@ impl Step {
             let consumer = rules.definition.consumer();
             let moved = inputs.iter().zip(&self.reaches);
             let moved = moved.filter_map(|(input, reach)| input.lane().zip(reach.checkpoint));
-            writes.extend(
-                moved.map(|(lane, to)| Checkpoint::advance(&consumer, &lane.stream, lane.at, to)),
-            );
+            writes.extend(moved.map(|(lane, sequence)| {
+                let (marks, restores) = (lane.marks_at(sequence), lane.restores);
+                Checkpoint {
+                    sequence,
+                    waiting: false,
+                    marks,
+                    restores,
+                }
+                .advance(&consumer, &lane.stream, lane.at)
+            }));
         }
         for (read, draft) in self
             .drafts
             .iter_mut()
             .filter_map(|(key, draft)| Some((rows.get(key)?, draft)))
         {
+            if rules
+                .permit
+                .is_some_and(|it| it.accepts(Risk::LostAttributes))
+            {
+                draft.row.audit = Audit::default();
+            }
             writes.push(draft.row.replace(read, rules.definition, rules.now)?);
             if !draft.effects.is_empty() {
                 let outbox = Outbox::new(

@@ -1,11 +1,14 @@
 //! Taking a set of inputs to their targets, step by step.
 
+use std::sync::Arc;
+
 use foldstream_log::Sequence;
 
 use super::input::{Input, InputEvents, InputFailure};
 use super::step::{RowsByKey, Step};
 use super::{Fold, Rules};
 use crate::budget::item_weight;
+use crate::catalog;
 use crate::format::row;
 use crate::mutex::lock;
 use crate::pass::{Lane, Portion, Purpose, Scope};
@@ -42,6 +45,7 @@ impl Fold<'_> {
     ) -> Result<(), Error> {
         let mut backoff = self.pass.engine.settings().conflicts.start();
         let mut limit = usize::MAX;
+        self.examine(scope, rows, &mut inputs).await?;
         loop {
             self.close_finished(scope, rows, &mut inputs);
             if inputs.is_empty() {
@@ -75,6 +79,7 @@ impl Fold<'_> {
                         self.pass
                             .read_checkpoints(Input::lanes(&mut inputs))
                             .await?;
+                        self.examine(scope, rows, &mut inputs).await?;
                     }
                 }
                 (Attempt::Unstorable(reason), []) => {
@@ -106,7 +111,7 @@ impl Fold<'_> {
         let to_read = match scope {
             Scope::Row(_) if has_its_row => 0,
             Scope::Row(_) => ROW_WEIGHT,
-            Scope::Streams => READ_WEIGHT,
+            Scope::Streams | Scope::Unread => READ_WEIGHT,
         };
         // Even with nothing to read, a step waits while other steps have overdrawn the pool.
         let mut lease = self.pass.budget.steps.reserve(to_read).await;
@@ -118,19 +123,43 @@ impl Fold<'_> {
                 (*rows, weight) = self
                     .read_rows(&[(key.to_owned(), location)], |_| Vec::new())
                     .await?;
+                self.examine(scope, rows, inputs).await?;
                 self.close_finished(scope, rows, inputs);
             }
-            Scope::Streams => match self.read_for_step(rows, inputs).await? {
+            Scope::Streams | Scope::Unread => match self.read_for_step(rows, inputs).await? {
                 Ok(read) => weight = read,
                 Err(failure) => return Ok(Err(failure)),
             },
         }
-        let rules = Rules {
-            limit,
-            ..self.rules(scope)
+        let engine = self.pass.engine;
+        let fold = |reading: &Arc<catalog::Reading>| {
+            let rules = Rules {
+                limit,
+                permit: self.permit(reading),
+                live_from: Some(engine.live_from),
+                ..self.rules(scope)
+            };
+            let mut step = Step::fold(&rules, rows, inputs);
+            let facts = std::mem::take(&mut step.facts);
+            let writes = if facts.is_empty() {
+                step.writes(&rules, rows, inputs)
+            } else {
+                Ok(Vec::new())
+            };
+            ((step, writes), facts)
         };
-        let mut step = Step::fold(&rules, rows, inputs);
-        let attempt = match step.writes(&rules, rows, inputs) {
+        let (mut folded, reading) = engine.decide(fold).await?;
+        // A version whose time is over may have been dropped, and then its rows are not absent because they are new.
+        if folded.0.counts.effects_stored > 0
+            && self
+                .permit(&reading)
+                .is_some_and(|it| it.has_ended(engine.now()))
+            && engine.fresh_reading().await?.lineage != reading.lineage
+        {
+            folded = engine.decide(fold).await?.0;
+        }
+        let (step, writes) = folded;
+        let attempt = match writes {
             Ok(writes) => {
                 weight += writes.iter().map(write_weight).sum::<usize>();
                 lease.resize(weight);
@@ -198,7 +227,7 @@ impl Fold<'_> {
         }
         let mut failures = Vec::new();
         for (place, (input, reach)) in inputs.iter_mut().zip(step.reaches).enumerate() {
-            input.advance(reach.checkpoint.unwrap_or(Sequence::ZERO));
+            input.pass(reach.checkpoint.unwrap_or(Sequence::ZERO));
             if reach.exhausted {
                 input.end();
             }

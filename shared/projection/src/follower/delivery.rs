@@ -9,8 +9,8 @@ use futures::future::{OptionFuture, Ready, join_all};
 use tokio::time::Instant;
 
 use super::{Follower, Following};
-use crate::deadline::wind_down;
-use crate::pass::{History, SharedEvent};
+use crate::deadline::{by, wind_down};
+use crate::pass::{History, Pass, SharedEvent};
 use crate::{Consumer, Engine, Error, Feed, Report};
 
 struct Delivery {
@@ -52,7 +52,23 @@ impl Delivery {
         join_all(Vec::from_iter(consumers.iter().map(|it| run(it).boxed()))).await;
     }
 
-    fn report(&self, follower: &Follower<'_>, consumers: &[Following<'_>]) -> Report {
+    /// Parks the events for the versions that need them and that this build lacks.
+    async fn stand_in<'a>(
+        &self,
+        follower: &Follower<'a>,
+        feed: Feed,
+    ) -> Result<Vec<Pass<'a>>, Error> {
+        if self.events.is_empty() {
+            return Ok(Vec::new());
+        }
+        let passes = follower.stand_in(feed, &self.events).await?;
+        for pass in &passes {
+            pass.park_failures().await;
+        }
+        Ok(passes)
+    }
+
+    fn report(&self, follower: &Follower<'_>, passes: Vec<&Pass<'_>>) -> Report {
         let mut report = Report::default();
         for (place, event) in self.places.iter().enumerate() {
             if event.is_none() {
@@ -60,17 +76,13 @@ impl Delivery {
                 report.error(Error::invalid(message));
             }
             let is_done = |event: &Arc<SharedEvent>| {
-                consumers
-                    .iter()
-                    .all(|it| it.pass.may_acknowledge(event.stream()))
+                passes.iter().all(|it| it.may_acknowledge(event.stream()))
             };
             if !event.as_ref().is_some_and(is_done) {
                 report.unfinished.push(place);
             }
         }
-        consumers
-            .iter()
-            .for_each(|it| report.merge(it.pass.tally.take()));
+        passes.iter().for_each(|it| report.merge(it.tally.take()));
         report.counts.gap_filled = follower.events_read();
         report
     }
@@ -98,8 +110,19 @@ impl Engine {
             .filter(|(by, _)| *by == feed);
         let consumers = follower.follow_all(fed.map(|(_, consumer)| consumer));
         let delivery = Delivery::new(events, &follower.upcast);
-        delivery.run(&consumers, deadline).await;
-        delivery.report(&follower, &consumers)
+        self.catalog.take_as_deployed();
+        let run = delivery.run(&consumers, deadline);
+        let ((), absent) = futures::join!(run, by(deadline, delivery.stand_in(&follower, feed)));
+        let passes = consumers
+            .iter()
+            .map(|it| &it.pass)
+            .chain(absent.iter().flatten());
+        let mut report = delivery.report(&follower, passes.collect());
+        if let Err(error) = absent {
+            report.unfinished = (0..delivery.places.len()).collect();
+            report.error(error);
+        }
+        report
     }
 
     /// Sends a batch to every [FIFO destination](crate::EngineBuilder::ordered), so that each
@@ -163,6 +186,6 @@ impl Engine {
             }
             join_all(Vec::from_iter(consumers.iter().map(|it| it.park(deadline)))).await;
         }
-        delivery.report(&follower, &consumers)
+        delivery.report(&follower, consumers.iter().map(|it| &it.pass).collect())
     }
 }

@@ -18,7 +18,8 @@
 //! 2. [`Fold`] decodes the event, asks which rows it addresses, and opens a lane for each.
 //! 3. The rows are read, which moves each lane to its checkpoint. A lane that is past the event is
 //!    done. One that lacks earlier events [gathers](Pass::gather) them from the history.
-//! 4. A step folds the queued events and is written, guarded by what was read. Its lanes are closed.
+//! 4. A step folds the queued events, as far as the [catalog](crate::catalog) permits, and is written, guarded by what was read.
+//!    Its lanes are closed.
 //! 5. If the event failed, the pass [parks](Pass::park_failures) its stream.
 //! 6. The event is acknowledged once its stream has nothing open, and a note for any failure.
 
@@ -47,7 +48,7 @@ use crate::publish::Publishing;
 use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
 pub(crate) struct Follower<'a> {
-    engine: &'a Engine,
+    pub(crate) engine: &'a Engine,
     /// For projections.
     upcast: Arc<History<'a>>,
     /// For destinations, which get events as they were stored.
@@ -61,6 +62,7 @@ pub(crate) struct Following<'a> {
     role: Role<'a>,
     /// A drain has used up its time and sent nothing, so further effects are left to the sweep.
     drain_timed_out: AtomicBool,
+    refills: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -110,10 +112,13 @@ impl<'a> Follower<'a> {
             }
             (None, _) => Role::Fold(self.engine.application().definition(consumer)?),
         };
+        let mut pass = self.pass(consumer.clone());
+        pass.is_folding = matches!(role, Role::Fold(_));
         Ok(Following {
-            pass: self.pass(consumer.clone()),
+            pass,
             role,
             drain_timed_out: false.into(),
+            refills: false,
         })
     }
 
@@ -136,10 +141,16 @@ impl Following<'_> {
 
     /// Moves new lanes past what the consumer is known to have handled, which saves reading it.
     pub(crate) async fn start(&self, lanes: &mut [Lane], deadline: Instant) -> Result<(), Error> {
-        if matches!(self.role, Role::Fold(it) if it.placement == Placement::PerStream) {
-            by(deadline, self.pass.read_checkpoints(Vec::from_iter(lanes))).await?;
+        match self.role {
+            Role::Fold(it) if it.placement == Placement::InRow => Ok(()),
+            _ => by(deadline, self.pass.skip_to_checkpoints(lanes)).await,
         }
-        Ok(())
+    }
+
+    /// Makes the rounds also bring their rows' index keys and shaped attributes up to date. The
+    /// lanes must then go over all events, and not [start](Self::start) at their checkpoints.
+    pub(crate) fn refill(&mut self) {
+        self.refills = true;
     }
 
     /// Takes the lanes on by about `most` events, and says how many it read to fold. A lane ends at a
@@ -188,6 +199,9 @@ impl Following<'_> {
         }
         let events: Vec<_> = lanes.iter().flat_map(Lane::events).cloned().collect();
         pass.history.hold(&events, self.handle(&events, stop)).await;
+        if let (true, Role::Fold(definition)) = (self.refills, self.role) {
+            Fold::new(pass, definition).refill(&events, stop).await;
+        }
         // Only counts are reported, so a long stream's rows must not pile up.
         pass.tally.with(|report| report.rows.clear());
         self.drain(deadline).await;

@@ -5,7 +5,9 @@ use futures::{StreamExt, stream};
 use tokio::time::Instant;
 
 use crate::deadline::by;
-use crate::format::note::Skips;
+use crate::format::checkpoint::Checkpoint;
+use crate::format::marks::{Mark, Restores};
+use crate::format::skips::Skips;
 use crate::store::Written;
 use crate::{Engine, Error, Note};
 
@@ -60,21 +62,29 @@ impl Engine {
     }
 
     async fn record_skip(&self, note: &Note) -> Result<(), Error> {
+        let keys = [Skips::key, Checkpoint::key].map(|key| key(&note.consumer, &note.stream));
+        let is_rewound =
+            |item: &Option<_>| Restores::decode(item.as_ref()).is_ok_and(|it| it.rewound.is_some());
+        if self.get(&keys).await?.iter().any(is_rewound) {
+            return Err(Error::invalid(
+                "the log has gone back, and no event is at fault; run `rewind`",
+            ));
+        }
         let head = self.log().head(&note.stream).await?;
         if note.from > head {
             // The log never had what was delivered. A skip would swallow the real events to come.
             return self.write(note.clear()).await.map(drop);
         }
-        let through = match self
+        let (through, mark) = match self
             .log()
             .read_page(&note.stream, note.from.previous(), Some(head), 1)
             .await
         {
-            Ok(page) => page
-                .events
-                .first()
-                .map_or(head, |next| next.sequence.previous().max(note.from)),
-            Err(error) if error.kind() == LogErrorKind::InvalidRecord => note.from,
+            Ok(page) => match page.events.first() {
+                Some(event) if event.sequence == note.from => (note.from, Some(Mark::of(event))),
+                next => (next.map_or(head, |next| next.sequence.previous()), None),
+            },
+            Err(error) if error.kind() == LogErrorKind::InvalidRecord => (note.from, None),
             Err(error) => return Err(error.into()),
         };
         let mut backoff = self.settings().conflicts.start();
@@ -88,7 +98,11 @@ impl Engine {
                 tracing::warn!(consumer = %note.consumer, stream = note.stream.as_str(), from = note.from.get(), through = through.get(), "events skipped");
                 return Ok(());
             }
-            if self.write(skips.add(note, through, self.now())).await? == Written::Refused {
+            if self
+                .write(skips.add(note, through, mark.clone(), self.now()))
+                .await?
+                == Written::Refused
+            {
                 backoff.lost("the record of skips").await?;
             }
         }

@@ -81,6 +81,15 @@ pub(crate) fn stream_partition(
     }
 }
 
+/// The projection and version that a row's or a stream's partition belongs to.
+pub(crate) fn version_of(partition: &str) -> Option<(String, u32)> {
+    let mut parts = partition.split('#');
+    parts
+        .next()
+        .filter(|kind| ["row", "stream"].contains(kind))?;
+    Some((unescaped(parts.next()?)?, parts.next()?.parse().ok()?))
+}
+
 pub(crate) fn index_partition(projection: &str, version: u32, index: &str, value: &str) -> String {
     format!(
         "{}#{version}#{}#{}",

@@ -1,12 +1,16 @@
 //! The stored format: every key and attribute that the engine writes. `docs/storage.md` describes
 //! it and golden tests freeze it, because what one release stores must open in all later ones.
 
+pub(crate) mod audit;
+pub(crate) mod catalog;
 pub(crate) mod checkpoint;
 pub(crate) mod job;
 pub(crate) mod keys;
+pub(crate) mod marks;
 pub(crate) mod note;
 pub(crate) mod outbox;
 pub(crate) mod row;
+pub(crate) mod skips;
 pub(crate) mod sweep;
 
 use foldstream_log::Sequence;

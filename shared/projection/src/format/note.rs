@@ -1,4 +1,4 @@
-//! Notes on parked streams, and the record of skipped events.
+//! Notes on parked streams.
 
 use foldstream_log::{EntityId, Sequence};
 use jiff::Timestamp;
@@ -118,101 +118,5 @@ impl Note {
     pub(crate) fn clear(&self) -> Write {
         let guard = Condition::Equal(REVISION.into(), text(&self.revision));
         Write::new(Self::key(&self.consumer, &self.stream), Action::Delete).only_if(guard)
-    }
-}
-
-/// The runs of sequences in one stream that an operator told one consumer to pass over.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Skips {
-    runs: Vec<Skip>,
-    /// Why the record cannot be read. A lane that knows this goes no further, since any event may be a skipped one.
-    pub(crate) damage: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Skip {
-    from: Sequence,
-    through: Sequence,
-    at: Timestamp,
-}
-
-impl Skips {
-    pub(crate) fn key(consumer: &Consumer, stream: &EntityId) -> Key {
-        keys::key(keys::stream_partition(consumer, stream), "skips")
-    }
-
-    pub(crate) fn decode(item: Option<&Item>) -> Result<Self, Error> {
-        let Some(runs) = item
-            .map(|item| Fields(item).map("_skips"))
-            .transpose()?
-            .flatten()
-        else {
-            return Ok(Self::default());
-        };
-        let skip = |name: &String| {
-            let run = runs.map(name)?.unwrap_or(runs);
-            Ok(Skip {
-                from: run.required_sequence("from")?,
-                through: run.required_sequence("through")?,
-                at: run.time("at")?.unwrap_or_default(),
-            })
-        };
-        Ok(Self {
-            runs: runs.0.keys().map(skip).collect::<Result<_, Error>>()?,
-            damage: None,
-        })
-    }
-
-    /// Stands for a record that does not decode, which must hold up its own stream only.
-    pub(crate) fn damaged(error: Error) -> Self {
-        Self {
-            runs: Vec::new(),
-            damage: Some(format!("the record of skips is damaged: {error}")),
-        }
-    }
-
-    /// The end of the skipped run that `sequence` lies in.
-    pub(crate) fn covering(&self, sequence: Sequence) -> Option<Sequence> {
-        self.around(sequence).map(|skip| skip.through).max()
-    }
-
-    /// The start of the skipped run that `sequence` lies in.
-    pub(crate) fn start_of(&self, sequence: Sequence) -> Option<Sequence> {
-        self.around(sequence).map(|skip| skip.from).min()
-    }
-
-    fn around(&self, sequence: Sequence) -> impl Iterator<Item = &Skip> {
-        self.runs
-            .iter()
-            .filter(move |skip| (skip.from..=skip.through).contains(&sequence))
-    }
-
-    /// Records one more run, unless another was recorded since these were read.
-    pub(crate) fn add(&self, note: &Note, through: Sequence, at: Timestamp) -> Write {
-        use crate::store::AttributeValue::M;
-        let count = i64::try_from(self.runs.len()).unwrap_or(i64::MAX);
-        let added = Skip {
-            from: note.from,
-            through,
-            at,
-        };
-        let run = |skip: &Skip| {
-            let run = [
-                ("from", number(skip.from.get())),
-                ("through", number(skip.through.get())),
-                ("at", time(skip.at)),
-            ];
-            (skip.from.to_string(), M(item(run)))
-        };
-        let body = item([
-            ("_stream", text(note.stream.as_str())),
-            (
-                "_skips",
-                M(self.runs.iter().chain([&added]).map(run).collect()),
-            ),
-            (REVISION, number(count + 1)),
-        ]);
-        let guard = unchanged(REVISION, (count > 0).then(|| number(count)));
-        Write::new(Self::key(&note.consumer, &note.stream), Action::Put(body)).only_if(guard)
     }
 }

@@ -1,15 +1,17 @@
 //! A row's item: the user's attributes, and the engine's beside them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldstream_log::{EntityId, Sequence};
 use jiff::Timestamp;
 
+use super::audit::{Audit, Encoded, KEPT};
+use super::marks::{MARKS, Marks};
 use super::outbox::Head;
 use super::{Fields, keys, number, text, time, unchanged};
 use crate::definition::{Definition, Value};
 use crate::reason::Brief;
-use crate::store::{Action, AttributeValue, Condition, Item, Key, Write, limits};
+use crate::store::{Action, AttributeValue, Condition, Item, Key, KeyValue, Write, limits};
 use crate::{Error, ErrorKind, Placement, SecondStream, user_code};
 
 /// The most streams that can feed a row which keeps their checkpoints itself. Each one is in every
@@ -39,6 +41,11 @@ pub(crate) struct Row {
     pub(crate) checkpoints: BTreeMap<EntityId, Sequence>,
     /// For each source with named checkpoint attributes, the stream that has them.
     pub(crate) owners: BTreeMap<usize, EntityId>,
+    /// The sources whose named checkpoint is stored without its stream. The row's key stands in.
+    pub(crate) unowned: BTreeSet<usize>,
+    pub(crate) marks: BTreeMap<EntityId, Marks>,
+    /// Empty unless the row was [audited](Self::audited).
+    pub(crate) audit: Audit,
     pub(crate) created: Option<Timestamp>,
     pub(crate) changed: Option<Timestamp>,
     pub(crate) removed: Option<Timestamp>,
@@ -85,6 +92,46 @@ pub(crate) fn identify(definition: &Definition, item: &Item) -> Option<(String, 
     (location.of_sibling(item)? == location).then_some((key, location))
 }
 
+/// Tells one adopted place for rows from another: by the item that one fixed row would have.
+pub(crate) fn adopted_place(definition: &Definition) -> Option<String> {
+    let adoption = definition.adoption.as_ref()?;
+    let Ok(key) = locate(definition, "1") else {
+        return Some(adoption.table.clone().unwrap_or_default());
+    };
+    let part = |(name, value): &(_, KeyValue)| match value {
+        KeyValue::Text(text) => format!(" {name}={text}"),
+        KeyValue::Number(number) => format!(" {name}={number}"),
+    };
+    Some(
+        key.table
+            .iter()
+            .cloned()
+            .chain(key.parts().map(part))
+            .collect(),
+    )
+}
+
+/// The time of the newest event in a row's item, of any projection.
+pub(crate) fn changed(item: &Item) -> Option<Timestamp> {
+    Fields(item).time(CHANGED).ok()?
+}
+
+/// A stream's checkpoint in a row's item, of any projection.
+pub(crate) fn listed_checkpoint(item: &Item, stream: &EntityId) -> Option<Sequence> {
+    Fields(item)
+        .map(CHECKPOINTS)
+        .ok()??
+        .number(stream.as_str())
+        .ok()?
+        .map(Sequence::new)
+}
+
+/// The attribute of the checkpoint map, and the offset of its numbers.
+fn map_name(definition: &Definition) -> (&str, i64) {
+    let own = definition.adoption.as_ref().and_then(|it| it.map.as_ref());
+    own.map_or((CHECKPOINTS, 0), |(name, offset)| (name, *offset))
+}
+
 fn revision_name(definition: &Definition) -> &str {
     definition
         .adoption
@@ -111,6 +158,8 @@ pub(crate) fn is_bookkeeping(name: &str) -> bool {
         CHANGED,
         REMOVED,
         EXPIRES,
+        MARKS,
+        KEPT,
     ];
     names.contains(&name) || name.starts_with("_index")
 }
@@ -124,6 +173,9 @@ impl Row {
             revision: None,
             checkpoints: BTreeMap::new(),
             owners: BTreeMap::new(),
+            unowned: BTreeSet::new(),
+            marks: BTreeMap::new(),
+            audit: Audit::default(),
             created: None,
             changed: None,
             removed: None,
@@ -145,7 +197,9 @@ impl Row {
             row.value = Err(format!("row {:?} is damaged: {error}", Brief(&row.key)));
             // A rebuild from only some of them would let the others fall to zero.
             row.checkpoints.clear();
-        } else if row.removed.is_none() {
+        } else if row.removed.is_none()
+            && !definition.adoption.iter().any(|it| it.is_tombstone(&item))
+        {
             item.retain(|name, _| !is_reserved(definition, name));
             row.value = user_code::run(
                 &format!("the stored row {:?} no longer decodes", Brief(&row.key)),
@@ -159,6 +213,46 @@ impl Row {
         row
     }
 
+    /// As [`decode`](Self::decode), for a row that may be written or is to be verified.
+    pub(crate) fn audited(
+        definition: &Definition,
+        key: String,
+        location: Key,
+        item: Option<Item>,
+    ) -> Self {
+        let mut row = Self::decode(definition, key, location, item.clone());
+        let (Some(mut stored), Ok(Some(_)), Ok(fresh)) =
+            (item, &row.value, row.encoded(definition, true))
+        else {
+            return row;
+        };
+        let named = definition
+            .sources
+            .iter()
+            .filter_map(|it| it.checkpoint.as_ref());
+        let mut own: BTreeSet<&str> = named.flat_map(|it| [&*it.sequence, &*it.stream]).collect();
+        own.extend([revision_name(definition), map_name(definition).0]);
+        own.extend(row.location.parts().map(|(name, _)| &**name));
+        let listed = stored.remove(KEPT);
+        stored.retain(|name, _| {
+            !own.contains(&**name) && (name.starts_with("_index") || !is_reserved(definition, name))
+        });
+        let slots = definition.indexes.iter().map(|it| it.slot.names());
+        let known = slots
+            .flat_map(|(_, partition, sort)| [partition, sort])
+            .chain(definition.fields.iter().copied());
+        let mut audit = Audit::new(
+            stored,
+            &fresh,
+            &known.collect(),
+            listed.as_ref(),
+            definition.adoption.is_some(),
+        );
+        audit.stale.retain(|name| !own.contains(&**name));
+        row.audit = audit;
+        row
+    }
+
     fn read_bookkeeping(
         &mut self,
         definition: &Definition,
@@ -169,15 +263,23 @@ impl Row {
         self.changed = fields.time(CHANGED)?;
         self.removed = fields.time(REMOVED)?;
         self.expires = fields.number(EXPIRES)?;
-        let map = fields.map(CHECKPOINTS)?;
-        for (stream, map) in map
-            .into_iter()
-            .flat_map(|map| map.0.keys().map(move |stream| (stream, map)))
-        {
-            self.checkpoints.insert(
-                stream.as_str().into(),
-                Sequence::new(map.required_number(stream)?),
-            );
+        let (mut has_map, mut maps) = (false, vec![(CHECKPOINTS, 0), map_name(definition)]);
+        maps.dedup();
+        for (name, offset) in maps {
+            let Some(map) = fields.map(name)? else {
+                continue;
+            };
+            has_map = true;
+            for stream in map.0.keys() {
+                let sequence =
+                    Sequence::new(map.required_number::<i64>(stream)?.saturating_sub(offset));
+                let known = self.checkpoints.entry(stream.as_str().into()).or_default();
+                *known = sequence.max(*known);
+            }
+        }
+        for (stream, marks) in fields.map(MARKS)?.into_iter().flat_map(|it| it.0) {
+            self.marks
+                .insert(stream.as_str().into(), Marks::decode(Some(marks)));
         }
         for (place, source) in definition.sources.iter().enumerate() {
             let Some(named) = &source.checkpoint else {
@@ -186,7 +288,9 @@ impl Row {
             let Some(stored) = fields.number::<i64>(&named.sequence)? else {
                 continue;
             };
-            let owner = EntityId::from(fields.text(&named.stream)?.unwrap_or(&self.key));
+            let owner = fields.text(&named.stream)?;
+            self.unowned.extend(owner.is_none().then_some(place));
+            let owner = EntityId::from(owner.unwrap_or(&self.key));
             self.checkpoints.insert(
                 owner.clone(),
                 Sequence::new(stored.saturating_sub(named.offset)),
@@ -194,8 +298,7 @@ impl Row {
             self.owners.insert(place, owner);
         }
         // The engine's own in-row writes always leave the map, and its per-stream writes never do.
-        if fields.0.contains_key(KEY) && map.is_some() != (definition.placement == Placement::InRow)
-        {
+        if fields.0.contains_key(KEY) && has_map != (definition.placement == Placement::InRow) {
             let message = "it was written with the other checkpoint placement; raise the projection's version";
             return Err(Error::new(ErrorKind::InvalidItem, message));
         }
@@ -254,6 +357,16 @@ impl Row {
         self.checkpoints.insert(stream.clone(), to);
     }
 
+    /// Gives a source's named checkpoint, which was stored without its stream, to `stream`.
+    pub(crate) fn set_owner(&mut self, source: usize, stream: &EntityId) {
+        self.unowned.remove(&source);
+        let stand_in = self.owners.insert(source, stream.clone());
+        if let Some(sequence) = stand_in.and_then(|it| self.checkpoints.remove(&it)) {
+            self.checkpoints
+                .insert(stream.clone(), sequence.max(self.checkpoint(stream)));
+        }
+    }
+
     /// Takes an event's result. Times are the events' own, so that a rebuild arrives at the same ones.
     pub(crate) fn set_value(&mut self, value: Option<Value>, at: Timestamp) {
         let existed = matches!(self.value, Ok(Some(_)));
@@ -264,6 +377,9 @@ impl Row {
             (None, true) => (None, Some(at)),
             (None, false) => (None, self.removed.or(Some(at))),
         };
+        if value.is_none() {
+            self.audit.kept.clear();
+        }
         self.value = Ok(value);
     }
 
@@ -296,6 +412,7 @@ impl Row {
             ]);
         }
         let item = self.encode(definition)?;
+        self.audit.stale.clear();
         if !is_tombstone {
             self.read_back(definition, item.clone())?;
         }
@@ -318,11 +435,16 @@ impl Row {
 
     /// The user's attributes and the index keys: all that a tombstone lacks.
     pub(crate) fn data(&self, definition: &Definition) -> Result<Item, String> {
+        Ok(self.encoded(definition, false)?.whole)
+    }
+
+    fn encoded(&self, definition: &Definition, with_plain: bool) -> Result<Encoded, String> {
         let Some(value) = self.value.clone()? else {
-            return Ok(Item::new());
+            return Ok(Encoded::default());
         };
         user_code::run(&format!("storing row {:?}", Brief(&self.key)), || {
             let mut item = (definition.encode)(&value)?;
+            let plain = (with_plain && definition.shape.is_some()).then(|| item.clone());
             if let Some(shape) = &definition.shape {
                 shape(&value, &mut item);
             }
@@ -355,12 +477,31 @@ impl Row {
                 item.insert(partition.to_owned(), text(text_of_partition));
                 item.insert(sort.to_owned(), text(keys::index_sort(&key.sort)));
             }
-            Ok(item)
+            Ok(Encoded { plain, whole: item })
         })
     }
 
     fn encode(&self, definition: &Definition) -> Result<Item, String> {
         let mut item = self.data(definition)?;
+        let mut kept: Vec<_> = self
+            .audit
+            .kept
+            .iter()
+            .filter(|(name, _)| !item.contains_key(*name))
+            .collect();
+        kept.sort_by_key(|(name, _)| *name);
+        item.extend(
+            kept.iter()
+                .map(|&(name, value)| (name.clone(), value.clone())),
+        );
+        if matches!(self.value, Ok(None)) {
+            item.extend(
+                definition
+                    .adoption
+                    .iter()
+                    .filter_map(|it| it.tombstone.clone()),
+            );
+        }
         let mut checkpoints = self.checkpoints.clone();
         for (place, source) in definition.sources.iter().enumerate() {
             let Some(named) = &source.checkpoint else {
@@ -377,18 +518,40 @@ impl Row {
                     named.sequence.clone(),
                     number(sequence.get().saturating_add(named.offset)),
                 );
-                item.insert(named.stream.clone(), text(owner.as_str()));
+                match self.unowned.contains(&place) {
+                    true => item.remove(&named.stream),
+                    false => item.insert(named.stream.clone(), text(owner.as_str())),
+                };
             }
         }
+        let (map_name, offset) = map_name(definition);
         let map = checkpoints
             .iter()
-            .map(|(stream, sequence)| (stream.to_string(), number(sequence.get())))
+            .map(|(stream, sequence)| {
+                (
+                    stream.to_string(),
+                    number(sequence.get().saturating_add(offset)),
+                )
+            })
             .collect();
+        let marks = self
+            .marks
+            .iter()
+            .map(|(stream, marks)| (stream.to_string(), marks.encode()));
         let bookkeeping = [
             (KEY, Some(text(&self.key))),
             (revision_name(definition), self.revision.map(number)),
             (
-                CHECKPOINTS,
+                MARKS,
+                (!self.marks.is_empty()).then(|| AttributeValue::M(marks.collect())),
+            ),
+            (
+                KEPT,
+                matches!(self.value, Ok(Some(_)))
+                    .then(|| AttributeValue::L(kept.iter().map(|(name, _)| text(*name)).collect())),
+            ),
+            (
+                map_name,
                 (definition.placement == Placement::InRow).then_some(AttributeValue::M(map)),
             ),
             (CREATED, self.created.map(time)),

@@ -42,7 +42,8 @@ impl Engine {
     ///
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the application still has the version,
     /// since its functions would fold the rows and send their effects again, or if the version has
-    /// parked streams or pending effects.
+    /// parked streams or pending effects. [`WrongBuild`](ErrorKind::WrongBuild) if the catalog shows
+    /// that the version is deployed, or is another application's.
     pub async fn check_drop(&self, consumer: &Consumer) -> Result<Remains, Error> {
         let refuse = |why: String| {
             Err(Error::invalid(format!(
@@ -55,6 +56,9 @@ impl Engine {
                     .to_owned(),
             );
         }
+        self.look_at_catalog()
+            .await?
+            .check_drop(&self.catalog.build, consumer)?;
         let remains = self.walk_remains(consumer, false, &|_| {}).await?;
         match remains {
             Remains {
@@ -82,6 +86,7 @@ impl Engine {
         progress: &(dyn Fn(Remains) + Sync),
     ) -> Result<Remains, Error> {
         self.check_drop(consumer).await?;
+        self.record_drop(consumer).await?;
         self.walk_remains(consumer, true, progress).await
     }
 
@@ -90,7 +95,8 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// If this engine runs the note's consumer, or the note has changed since it was read.
+    /// If this engine runs the note's consumer, the catalog shows that it is deployed or another
+    /// application's, or the note has changed since it was read.
     pub async fn discard(&self, note: &Note) -> Result<(), Error> {
         if self.runs(&note.consumer) {
             let message = format!(
@@ -99,6 +105,7 @@ impl Engine {
             );
             return Err(Error::invalid(message));
         }
+        self.check_gone(&note.consumer).await?;
         match self.write(note.clear()).await? {
             crate::store::Written::Done(_) => Ok(()),
             crate::store::Written::Refused => Err(Error::new(
@@ -159,7 +166,7 @@ impl Engine {
     }
 
     /// The scan's next page, or `None` after the last.
-    pub(super) async fn scan_page(
+    pub(crate) async fn scan_page(
         &self,
         scan: &mut Option<Scan>,
     ) -> Result<Option<Vec<Item>>, Error> {

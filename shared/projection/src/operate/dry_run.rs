@@ -8,8 +8,9 @@ use async_trait::async_trait;
 use foldstream_messaging::{Message, Outcome, Profile, Sink};
 use tokio::sync::Mutex;
 
+use crate::format::catalog::Catalog;
 use crate::store::{Action, Item, Key, MemoryViews, Page, Query, Scan, ViewStore, Write, Written};
-use crate::{Destination, Engine, Error};
+use crate::{Deploy, Destination, Engine, Error};
 
 /// Past this many items, what was written is forgotten, so that memory stays flat.
 const MAX_KEPT: usize = 100_000;
@@ -36,6 +37,26 @@ impl Engine {
         (dry.ordered, dry.is_dry) = (self.ordered.clone(), true);
         dry.memory = self.memory;
         dry
+    }
+
+    /// A [dry run](Self::dry_run) on which this build has been deployed, with every refusal accepted.
+    ///
+    /// # Errors
+    ///
+    /// If the view store cannot be read.
+    pub async fn rehearsal(&self) -> Result<Self, Error> {
+        let mut dry = self.dry_run();
+        if dry
+            .deploy(Deploy::Forward)
+            .await?
+            .refusals()
+            .next()
+            .is_some()
+        {
+            dry.catalog.build.accepts_all = true;
+            dry.deploy(Deploy::Forward).await?;
+        }
+        Ok(dry)
     }
 
     /// `sink`, or on a dry run one with the same name and limits that sends nothing.
@@ -78,7 +99,7 @@ impl Copies {
             .items
             .items()
             .into_iter()
-            .filter(|(key, _)| crate::format::job::is_key(key));
+            .filter(|(key, _)| crate::format::job::is_key(key) || *key == Catalog::key());
         for (key, item) in jobs {
             self.learn(key, Some(item)).await?;
         }

@@ -16,7 +16,7 @@ use crate::follower::Follower;
 use crate::format::job;
 use crate::pass::Lane;
 use crate::store::Written;
-use crate::{Consumer, Engine, Error, ErrorKind};
+use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 
 /// A job's segments are created in one transaction.
 pub const MAX_SEGMENTS: u32 = 64;
@@ -222,12 +222,18 @@ impl SegmentWorker<'_> {
 
     /// Catches a page of streams up together, so that they share reads and transactions.
     async fn backfill(&mut self, consumer: &Consumer, lanes: &mut [Lane]) -> Result<(), Error> {
-        let following = Follower::new(self.engine).follow(consumer)?;
+        let mut following = Follower::new(self.engine).follow(consumer)?;
+        let refills = by(self.stop, self.engine.needs_refill(consumer)).await?;
+        if refills {
+            following.refill();
+        }
         let pass = &following.pass;
         lanes
             .iter()
             .for_each(|lane| pass.park_on_failure(&lane.stream, lane.target));
-        following.start(lanes, self.stop).await?;
+        if !refills {
+            following.start(lanes, self.stop).await?;
+        }
         while lanes.iter().any(|lane| lane.at < lane.target) {
             let most = self.next_round().await?;
             let events = following.round(lanes, most, self.stop).await;
@@ -340,11 +346,15 @@ impl Engine {
             let message = format!("a job has 1 to {MAX_SEGMENTS} segments, not {segments}");
             return Err(Error::invalid(message));
         }
+        let mut unfilled_since = None;
         if let Job::Backfill(consumer) = job {
             self.application().definition(consumer)?;
+            unfilled_since = self.unfilled_since(consumer).await?;
         }
         if start == Start::Resume
             && let Some(unfinished) = self.job_state(job).await?.filter(|state| !state.is_done())
+ // The streams that it has passed would lack what a later deploy has added.
+ && Some(unfinished.started) >= unfilled_since
         {
             return Ok(unfinished);
         }
@@ -378,6 +388,10 @@ impl Engine {
         rate: Option<NonZeroU32>,
         deadline: Instant,
     ) -> Result<SegmentState, Error> {
+        if matches!(job, Job::Backfill(_)) {
+            // What the run is to fill may have been recorded a moment ago.
+            by(deadline, self.fresh_reading()).await?;
+        }
         let state = by(deadline, self.job_state(job))
             .await?
             .and_then(|state| state.segments.into_iter().nth(index as usize));
@@ -410,7 +424,38 @@ impl Engine {
                 Err(error) => return Err(error),
             }
         }
+        if let (Job::Backfill(consumer), true) = (job, worker.state.done) {
+            by(deadline, self.end_backfill(job, consumer)).await?;
+        }
         Ok(worker.state)
+    }
+
+    /// Whether a backfill must look at rows that have all their events. With checkpoints in the rows
+    /// it reads them anyway.
+    async fn needs_refill(&self, consumer: &Consumer) -> Result<bool, Error> {
+        let definition = self.application().definition(consumer)?;
+        if definition.placement == Placement::InRow {
+            let has_named = definition.sources.iter().any(|it| it.checkpoint.is_some());
+            return Ok(!definition.indexes.is_empty() || definition.shape.is_some() || has_named);
+        }
+        let reading = self.reading().await?;
+        Ok(definition.shape.is_some()
+            || self
+                .catalog
+                .permit(&reading, consumer)
+                .is_some_and(|it| it.has_unfilled_index()))
+    }
+
+    /// Tells the catalog, if the whole run is through and has left no stream out.
+    async fn end_backfill(&self, job: &Job, consumer: &Consumer) -> Result<(), Error> {
+        match self
+            .job_state(job)
+            .await?
+            .filter(|it| it.is_done() && it.totals().failed == 0)
+        {
+            Some(state) => self.record_backfill(consumer, state.started).await,
+            None => Ok(()),
+        }
     }
 }
 

@@ -203,7 +203,7 @@ impl Verifier<'_> {
         let row = |item: Item| {
             let (key, location) = row::identify(self.definition, &item)?;
             self.is_sampled(&key)
-                .then(|| Row::decode(self.definition, key, location, Some(item)))
+                .then(|| Row::audited(self.definition, key, location, Some(item)))
         };
         Ok(Some(items.into_iter().filter_map(row).collect()))
     }
@@ -408,7 +408,7 @@ impl Verifier<'_> {
 }
 
 /// How a stored row departs from its refold. Both go through the row's type, so the way DynamoDB
-/// spells a number makes no difference.
+/// spells a number makes no difference. Index keys and shaped attributes are compared as stored.
 pub(super) fn difference(
     definition: &Definition,
     stored: &Row,
@@ -426,11 +426,12 @@ pub(super) fn difference(
             "its events give a row, and it is absent or removed".to_owned(),
         )),
         (Ok(Some(_)), Ok(None)) => Some((FindingKind::Extra, "its events give no row".to_owned())),
-        (Ok(Some(stored)), Ok(Some(fresh))) => {
-            let names: BTreeSet<_> = stored
+        (Ok(Some(item)), Ok(Some(fresh))) => {
+            let names: BTreeSet<_> = item
                 .keys()
                 .chain(fresh.keys())
-                .filter(|name| stored.get(*name) != fresh.get(*name))
+                .filter(|name| item.get(*name) != fresh.get(*name))
+                .chain(&stored.audit.stale)
                 .collect();
             (!names.is_empty()).then(|| {
                 (

@@ -58,13 +58,22 @@ impl SharedEvent {
         let (event, fault) = match upcasters {
             None => (event, None),
             Some(upcasters) => {
-                let shell = Event::new(
+                let mut shell = Event::new(
                     event.entity_id.clone(),
                     event.sequence,
                     &event.entity_type,
-                    "",
+                    &event.event_type,
                     Vec::new(),
                 );
+                // Marks and effect windows go by these.
+                shell
+                    .metadata
+                    .timestamp
+                    .clone_from(&event.metadata.timestamp);
+                shell
+                    .metadata
+                    .commit_id
+                    .clone_from(&event.metadata.commit_id);
                 match user_code::run("upcasting", || {
                     upcasters.apply(event).map_err(|error| error.to_string())
                 }) {

@@ -11,8 +11,9 @@ use tokio::time::Instant;
 
 use super::{Gap, Lane, Next, Pass, Wanted};
 use crate::budget::{Lease, page_weight};
+use crate::catalog::Rider;
 use crate::format::checkpoint::Checkpoint;
-use crate::format::note::Skips;
+use crate::format::skips::Skips;
 use crate::store::{Item, Key};
 use crate::{Error, Note};
 
@@ -104,8 +105,13 @@ impl Pass<'_> {
         lanes: Vec<&mut Lane>,
     ) -> Result<Vec<Checkpoint>, Error> {
         let key = |lane: &&mut Lane| Checkpoint::key(&self.consumer, &lane.stream);
-        let keys: Vec<_> = lanes.iter().map(key).collect();
-        let items = self.engine.get(&keys).await?;
+        let mut keys: Vec<_> = lanes.iter().map(key).collect();
+        let rider = self.rider();
+        keys.extend(rider.as_ref().map(Rider::key));
+        let mut items = self.engine.get(&keys).await?;
+        if let Some(rider) = rider {
+            rider.arrive(items.pop().flatten());
+        }
         let read = |(lane, item): (&mut Lane, Option<Item>)| {
             let checkpoint = Checkpoint::decode(item.as_ref()).unwrap_or_else(|error| {
                 let first = lane.delivered.first().copied().unwrap_or(lane.at.next());
@@ -117,10 +123,11 @@ impl Pass<'_> {
                 lane.end();
                 Checkpoint {
                     sequence: lane.at,
-                    waiting: false,
+                    ..Checkpoint::default()
                 }
             });
             lane.advance(checkpoint.sequence);
+            (lane.marks, lane.restores) = (checkpoint.marks.clone(), checkpoint.restores);
             checkpoint
         };
         Ok(lanes.into_iter().zip(items).map(read).collect())

@@ -14,7 +14,7 @@ use crate::mutex::lock;
 use crate::{Error, RetryPolicy};
 
 /// A query can see half a commit, so an event counts as missing only after this many looks.
-const LOOKS: RetryPolicy =
+pub(super) const LOOKS: RetryPolicy =
     RetryPolicy::new(4, Duration::from_millis(50), Duration::from_millis(200));
 
 /// Why an event cannot be had.
@@ -143,6 +143,20 @@ impl<'a> History<'a> {
             .iter()
             .for_each(|event| kept.forget(event, |known| &mut known.delivered));
         result
+    }
+
+    /// The delivered event at this place.
+    pub(crate) fn delivered(
+        &self,
+        stream: &EntityId,
+        sequence: Sequence,
+    ) -> Option<Arc<SharedEvent>> {
+        lock(&self.kept)
+            .streams
+            .get(stream)?
+            .delivered
+            .get(&sequence)
+            .cloned()
     }
 
     /// How many events were read from the log.

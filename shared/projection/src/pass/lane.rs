@@ -7,7 +7,8 @@ use foldstream_log::{EntityId, Sequence};
 
 use super::{Gap, SharedEvent};
 use crate::budget::Lease;
-use crate::format::note::Skips;
+use crate::format::marks::{Marks, Restores};
+use crate::format::skips::Skips;
 
 /// What comes next in a stream.
 #[derive(Clone)]
@@ -46,6 +47,9 @@ pub(crate) struct Lane {
     pub(crate) queue: VecDeque<Next>,
     /// `None` until there is a reason to read them.
     pub(crate) skips: Option<Arc<Skips>>,
+    /// Of the stream's checkpoint item, if it has one.
+    pub(crate) marks: Marks,
+    pub(crate) restores: Restores,
     /// How many events to ask for next, as the last read suggests. `None` before the first.
     pub(crate) read_size: Option<usize>,
     /// The memory for the queue, unless all of it was delivered.
@@ -63,6 +67,8 @@ impl Lane {
             delivered,
             queue,
             skips,
+            marks: Marks::default(),
+            restores: Restores::default(),
             read_size,
             lease,
             state: LaneState::Going,
@@ -90,6 +96,20 @@ impl Lane {
         if self.queue.is_empty() {
             self.empty_queue();
         }
+    }
+
+    /// As [`advance`](Self::advance), for a lane whose own work has moved the checkpoint item.
+    pub(crate) fn pass(&mut self, to: Sequence) {
+        self.marks = self.marks_at(to);
+        self.advance(to);
+    }
+
+    /// The marks once the gathered events through `to` are handled.
+    pub(crate) fn marks_at(&self, to: Sequence) -> Marks {
+        let mut marks = self.marks.clone();
+        let passed = self.events().take_while(|it| it.sequence() <= to);
+        passed.for_each(|it| marks.advance(&it.event));
+        marks
     }
 
     /// Moves past all that was gathered, a gap included.

@@ -6,6 +6,7 @@ mod gather;
 mod history;
 mod lane;
 mod parking;
+mod rewound;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -16,8 +17,10 @@ pub(crate) use self::event::{Reading, SharedEvent};
 pub(crate) use self::gather::{Portion, Purpose};
 pub(crate) use self::history::{Gap, History, Wanted};
 pub(crate) use self::lane::{Lane, Next};
+pub(crate) use self::rewound::{Evidence, REWOUND_REASON};
 use crate::budget::Budget;
-use crate::format::note::Skips;
+use crate::catalog::Rider;
+use crate::format::skips::Skips;
 use crate::mutex::lock;
 use crate::reason::shortened;
 use crate::report::Tally;
@@ -31,6 +34,8 @@ pub(crate) enum Scope<'a> {
     Row(&'a str),
     /// An item for each stream, which stands for all its rows, or for a FIFO destination.
     Streams,
+    /// Nobody: the events lead to no row.
+    Unread,
 }
 
 pub(crate) struct Pass<'a> {
@@ -39,6 +44,8 @@ pub(crate) struct Pass<'a> {
     pub(crate) history: Arc<History<'a>>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) rows_per_read: ReadSize,
+    /// It folds and stores, so it needs the catalog.
+    pub(crate) is_folding: bool,
     pub(crate) tally: Tally,
     /// The keys of the rows that have effects to send.
     pub(crate) undrained: Mutex<BTreeSet<String>>,
@@ -50,8 +57,8 @@ pub(crate) struct Pass<'a> {
 #[derive(Default)]
 struct StreamState {
     /// Work is opened before it starts and closed once its result is stored, so whatever interrupts
-    /// it leaves the stream unacknowledged. `None` is work on the whole stream, not on one row.
-    open: BTreeSet<Option<String>>,
+    /// it leaves the stream unacknowledged.
+    open: BTreeSet<OpenWork>,
     /// The lowest failure.
     failure: Option<Failure>,
     /// How far a note must reach. `None` if the stream is not to be parked.
@@ -74,11 +81,20 @@ enum Parking {
     Stored,
 }
 
+/// A [`Scope`] that owns its key.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum OpenWork {
+    Row(String),
+    Streams,
+    Unread,
+}
+
 impl Scope<'_> {
-    fn row(self) -> Option<String> {
+    fn work(self) -> OpenWork {
         match self {
-            Self::Row(key) => Some(key.to_owned()),
-            Self::Streams => None,
+            Self::Row(key) => OpenWork::Row(key.to_owned()),
+            Self::Streams => OpenWork::Streams,
+            Self::Unread => OpenWork::Unread,
         }
     }
 }
@@ -97,6 +113,7 @@ impl<'a> Pass<'a> {
             history,
             budget,
             parking,
+            is_folding: false,
             rows_per_read,
             tally,
             undrained,
@@ -104,16 +121,21 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// The catalog's place in the next batch read, if this pass needs it and it is due.
+    pub(crate) fn rider(&self) -> Option<Rider<'a>> {
+        self.is_folding.then(|| self.engine.rider())?
+    }
+
     fn with<T>(&self, stream: &EntityId, look: impl FnOnce(&mut StreamState) -> T) -> T {
         look(lock(&self.streams).entry(stream.clone()).or_default())
     }
 
     pub(crate) fn open(&self, stream: &EntityId, scope: Scope<'_>) {
-        self.with(stream, |state| state.open.insert(scope.row()));
+        self.with(stream, |state| state.open.insert(scope.work()));
     }
 
     pub(crate) fn close(&self, stream: &EntityId, scope: Scope<'_>) {
-        self.with(stream, |state| state.open.remove(&scope.row()));
+        self.with(stream, |state| state.open.remove(&scope.work()));
     }
 
     pub(crate) fn is_open(&self, stream: &EntityId) -> bool {
@@ -121,7 +143,7 @@ impl<'a> Pass<'a> {
     }
 
     pub(crate) fn is_open_for(&self, stream: &EntityId, row: &str) -> bool {
-        let rows = [None, Some(row.to_owned())];
+        let rows = [Scope::Streams, Scope::Unread, Scope::Row(row)].map(Scope::work);
         self.with(stream, |state| {
             rows.iter().any(|row| state.open.contains(row))
         })

@@ -372,7 +372,9 @@ pub(super) fn failed(doing: &str, table: &str, error: impl Into<FailedCall>) -> 
         Code::Collided | Code::Throttled => ErrorKind::Contended,
         _ => ErrorKind::Unavailable,
     };
-    Error::new(kind, format!("{doing} table {table}: {why}")).caused_by(cause)
+    Error::new(kind, format!("{doing} table {table}: {why}"))
+        .caused_by(cause)
+        .denied(code == Code::Denied)
 }
 
 fn reading<E: Into<FailedCall>>(table: &str) -> impl FnOnce(E) -> Error {

@@ -10,8 +10,8 @@ use super::{Item, Key, ViewStore};
 use crate::budget::item_weight;
 use crate::{Error, RetryPolicy};
 
-/// Enough to read 100 rows with their outbox heads and their streams' skips in one round trip.
-const READS_AT_ONCE: usize = 3;
+/// Enough to read 100 rows, their outbox heads, their streams' skips and the catalog in one round trip.
+const READS_AT_ONCE: usize = 4;
 /// The largest reply to a read of several items. DynamoDB's own limit is 16 MB, which short
 /// strings turn into several hundred once they are decoded.
 const MAX_REPLY_BYTES: usize = 4 << 20;

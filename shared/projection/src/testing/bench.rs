@@ -13,7 +13,7 @@ use crate::store::MemoryViews;
 use crate::{Answer, Application, Destination, Effect, Engine, Feed, Report};
 
 /// Nothing here waits for anything, so this only has to be far off.
-const TIME: Duration = Duration::from_secs(3_600);
+pub(super) const TIME: Duration = Duration::from_secs(3_600);
 
 pub(super) struct Run {
     /// Every row that the deliveries addressed.
@@ -24,31 +24,40 @@ pub(super) struct Run {
 
 /// Delivers `batches` to the one projection of `application`, over a log that holds `history`.
 pub(super) fn run(application: &Application, history: &[Event], batches: Vec<Vec<Event>>) -> Run {
-    // On a thread of its own, since the caller may be inside a runtime already.
+    block_on(async || deliver(application, history, batches).await)
+}
+
+/// On a thread of its own, since the caller may be inside a runtime already.
+pub(super) fn block_on<T: Send>(work: impl AsyncFnOnce() -> T + Send) -> T {
     let work = || {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_time()
             .build();
-        runtime.expect("a runtime can be started").block_on(deliver(
-            application.clone(),
-            history,
-            batches,
-        ))
+        runtime.expect("a runtime can be started").block_on(work())
     };
     std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-async fn deliver(mut application: Application, history: &[Event], batches: Vec<Vec<Event>>) -> Run {
-    let sent = Arc::new(Mutex::new(Vec::new()));
+/// The application, with every effect going to `sent` at once.
+pub(super) fn recording(
+    mut application: Application,
+    sent: &Arc<Mutex<Vec<Effect>>>,
+) -> Application {
     for destination in application.destinations.values_mut() {
-        let sent = Arc::clone(&sent);
+        let sent = Arc::clone(sent);
         *destination = Destination::handler(1, move |effect| {
             lock(&sent).push(effect);
             async { Answer::Done }
         });
     }
     application.settings.drain_time = TIME;
+    application
+}
+
+async fn deliver(application: &Application, history: &[Event], batches: Vec<Vec<Event>>) -> Run {
+    let sent = Arc::default();
+    let application = recording(application.clone(), &sent);
     let definition = Arc::clone(&application.projections[0].1);
     let (log, views) = (MemoryLog::new(), Arc::new(MemoryViews::new()));
     history

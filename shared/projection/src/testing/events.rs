@@ -47,7 +47,12 @@ impl Events {
 
     /// Adds them to the end of `history`, each as the next of its stream.
     pub(super) fn append_to(self, history: &mut Vec<Event>) {
-        let now = Timestamp::now().to_string();
+        self.append_at(Timestamp::now(), history);
+    }
+
+    /// The same, with `now` for those that have no time.
+    pub(super) fn append_at(self, now: Timestamp, history: &mut Vec<Event>) {
+        let now = now.to_string();
         for mut event in self.0 {
             let last = history
                 .iter()

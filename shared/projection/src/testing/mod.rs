@@ -36,11 +36,13 @@
 
 mod aggregate;
 mod bench;
+mod change;
 mod delivery;
 mod events;
 mod scenario;
 
 pub use aggregate::{Decision, Given};
+pub use change::{UnsafeChange, check_change};
 pub use delivery::Divergence;
 pub use events::Events;
 #[doc(hidden)]

@@ -15,7 +15,7 @@ use crate::world::{LEDGER, World, hinder, millis};
 
 pub struct Log {
     world: Arc<World>,
-    truth: MemoryLog,
+    truth: Mutex<MemoryLog>,
     /// Events that reads miss, and until when.
     hidden: Mutex<BTreeMap<String, Instant>>,
 }
@@ -24,7 +24,7 @@ impl Log {
     pub fn new(world: &Arc<World>) -> Self {
         Self {
             world: Arc::clone(world),
-            truth: MemoryLog::new(),
+            truth: Mutex::new(MemoryLog::new()),
             hidden: Mutex::default(),
         }
     }
@@ -32,7 +32,7 @@ impl Log {
     pub fn write(&self, commit: &[Event]) {
         let half_visible = self.world.strikes(self.world.rates.half_visible);
         for event in commit {
-            self.truth.put_event(event.clone());
+            self.truth().put_event(event.clone());
             if half_visible && fastrand::bool() {
                 // A stream's first event must show within the engine's looks, or it passes for
                 // compacted: a stated limit. Any other may stay away long enough to be parked as a hole.
@@ -47,6 +47,18 @@ impl Log {
                     .insert(event.id.clone(), Instant::now() + millis(longest));
             }
         }
+    }
+
+    /// Goes back to a backup that has these events.
+    pub fn restore(&self, events: &[Event]) {
+        *self.truth.lock().unwrap() = MemoryLog::new();
+        events
+            .iter()
+            .for_each(|event| self.truth().put_event(event.clone()));
+    }
+
+    fn truth(&self) -> MemoryLog {
+        self.truth.lock().unwrap().clone()
     }
 
     async fn connect(&self) -> Result<(), Error> {
@@ -70,7 +82,7 @@ impl EventLog for Log {
     ) -> Result<Page, Error> {
         self.connect().await?;
         let mut events = self
-            .truth
+            .truth()
             .read_page(id, after, through, usize::MAX)
             .await?
             .events;
@@ -98,15 +110,15 @@ impl EventLog for Log {
 
     async fn head(&self, id: &EntityId) -> Result<Sequence, Error> {
         self.connect().await?;
-        self.truth.head(id).await
+        self.truth().head(id).await
     }
 
     async fn initialize(&self) -> Result<bool, Error> {
-        self.truth.initialize().await
+        self.truth().initialize().await
     }
 
     async fn commit(&self, transaction: &Transaction) -> Result<Receipt, Error> {
-        self.truth.commit(transaction).await
+        self.truth().commit(transaction).await
     }
 
     async fn list_streams(
@@ -116,26 +128,26 @@ impl EventLog for Log {
         limit: usize,
     ) -> Result<StreamPage, Error> {
         self.connect().await?;
-        self.truth.list_streams(segment, cursor, limit).await
+        self.truth().list_streams(segment, cursor, limit).await
     }
 
     async fn read_snapshot(&self, id: &EntityId) -> Result<Option<Snapshot>, Error> {
-        self.truth.read_snapshot(id).await
+        self.truth().read_snapshot(id).await
     }
 
     async fn write_snapshot(&self, snapshot: &Snapshot) -> Result<bool, Error> {
-        self.truth.write_snapshot(snapshot).await
+        self.truth().write_snapshot(snapshot).await
     }
 
     async fn compact(&self, id: &EntityId, through: Sequence) -> Result<u64, Error> {
-        self.truth.compact(id, through).await
+        self.truth().compact(id, through).await
     }
 
     async fn manifest(&self) -> Result<Manifest, Error> {
-        self.truth.manifest().await
+        self.truth().manifest().await
     }
 
     async fn change_manifest(&self, change: &ManifestChange) -> Result<Manifest, Error> {
-        self.truth.change_manifest(change).await
+        self.truth().change_manifest(change).await
     }
 }

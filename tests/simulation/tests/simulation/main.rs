@@ -2,10 +2,14 @@
 //!
 //! Each run appends a history while concurrent workers get it late, twice and out of order, crash,
 //! and meet stores that throttle, lose replies and show half a transaction. Then the faults stop,
-//! and every promise is checked against a plain refold. `FOLDSTREAM_SEEDS=N` runs seeds 0 to N - 1,
+//! and every promise is checked against a plain refold. A second kind of run, in [`change`], does
+//! the same while the application changes.
+//!
+//! `FOLDSTREAM_SEEDS=N` runs seeds 0 to N - 1,
 //! or from `FOLDSTREAM_FIRST_SEED` on, and `FOLDSTREAM_SEED=N` replays one.
 
 mod application;
+mod change;
 mod check;
 mod history;
 mod jobs;
@@ -23,6 +27,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use world::{Marks, Sabotage};
+
+type Scenario = fn(u64, Option<Sabotage>) -> Result<Marks, String>;
 
 const DEFAULT_SEEDS: u64 = 200;
 
@@ -67,14 +73,18 @@ fn variable(name: &str) -> Option<u64> {
 }
 
 /// Runs the seeds on every core, and gives the marks or the lowest seed that breaks a promise.
-fn search(seeds: Range<u64>, sabotage: Option<Sabotage>) -> Result<Marks, (u64, String)> {
+fn search(
+    run: Scenario,
+    seeds: Range<u64>,
+    sabotage: Option<Sabotage>,
+) -> Result<Marks, (u64, String)> {
     let (next, end) = (AtomicU64::new(seeds.start), AtomicU64::new(seeds.end));
     let (marks, broken) = (Mutex::new(Marks::new()), Mutex::new(BTreeMap::new()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed))
             .filter(|seed| *seed < end.load(Ordering::Relaxed))
         {
-            match run::run(seed, sabotage) {
+            match run(seed, sabotage) {
                 Ok(reached) => reached.into_iter().for_each(|(mark, count)| {
                     *marks.lock().unwrap().entry(mark).or_default() += count
                 }),
@@ -96,17 +106,26 @@ fn search(seeds: Range<u64>, sabotage: Option<Sabotage>) -> Result<Marks, (u64, 
 
 #[test]
 fn every_promise_holds_under_every_fault() {
+    holds(run::run, MARKS);
+}
+
+#[test]
+fn every_change_is_safe_under_every_fault() {
+    holds(change::run, change::MARKS);
+}
+
+fn holds(run: Scenario, wanted: &[&str]) {
     let seeds = variable("FOLDSTREAM_SEED").map_or(
         variable("FOLDSTREAM_FIRST_SEED").unwrap_or(0)
             ..variable("FOLDSTREAM_SEEDS").unwrap_or(DEFAULT_SEEDS),
         |seed| seed..seed + 1,
     );
     let count = seeds.end - seeds.start;
-    let marks = search(seeds, None).unwrap_or_else(|(seed, violation)| {
+    let marks = search(run, seeds, None).unwrap_or_else(|(seed, violation)| {
         panic!("{violation}\nReplay it with FOLDSTREAM_SEED={seed}")
     });
     println!("{count} seeds kept every promise, and reached {marks:#?}");
-    let missed: Vec<_> = MARKS
+    let missed: Vec<_> = wanted
         .iter()
         .filter(|mark| !marks.contains_key(*mark))
         .collect();
@@ -120,12 +139,13 @@ fn every_promise_holds_under_every_fault() {
 fn a_seed_replays_exactly() {
     for seed in 0..5 {
         assert_eq!(run::run(seed, None), run::run(seed, None));
+        assert_eq!(change::run(seed, None), change::run(seed, None));
     }
 }
 
 fn is_caught(sabotage: Sabotage) {
     let (seed, violation) =
-        search(0..2_000, Some(sabotage)).expect_err("the simulator did not notice");
+        search(run::run, 0..2_000, Some(sabotage)).expect_err("the simulator did not notice");
     println!("{sabotage:?} fails at seed {seed}: {violation}");
 }
 
@@ -146,10 +166,21 @@ fn it_fails_without_the_revision_of_a_note() {
 
 #[test]
 fn it_fails_if_a_batch_is_read_one_key_after_another() {
-    let (seed, violation) =
-        search(0..2_000, Some(Sabotage::SerialReads)).expect_err("the simulator did not notice");
+    let (seed, violation) = search(run::run, 0..2_000, Some(Sabotage::SerialReads))
+        .expect_err("the simulator did not notice");
     assert!(
         violation.starts_with("`progress`"),
         "seed {seed}: {violation}"
     );
+}
+
+#[test]
+fn it_fails_without_any_one_rule_for_changes() {
+    for rule in change::Rule::ALL {
+        let found = search(change::run, 0..2_000, Some(Sabotage::Without(rule)));
+        let (seed, violation) = found
+            .err()
+            .unwrap_or_else(|| panic!("the simulator did not miss {rule:?}"));
+        println!("Without {rule:?} it fails at seed {seed}: {violation}");
+    }
 }

@@ -19,7 +19,7 @@ use crate::log::Log;
 use crate::sinks::{Arrivals, Destination, Kind, SOURCE};
 use crate::views::Views;
 use crate::workers::{AMPLE, Function, Mapping, TIGHT, Worker, invoke, some_time};
-use crate::world::{Marks, Sabotage, World, gain, millis, one_in};
+use crate::world::{Marks, Sabotage, World, gain, millis, one_in, simulate};
 use crate::{check, jobs};
 
 /// Longer than any stalled request, lease or backoff.
@@ -47,13 +47,7 @@ struct Run {
 }
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<Marks, String> {
-    fastrand::seed(seed);
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap();
-    runtime.block_on(async {
+    simulate(seed, async {
         let run = Run::new(sabotage);
         run.storm().await;
         run.calm().await;
@@ -74,7 +68,14 @@ impl Run {
             Arc::new(World::new(sabotage)),
             Arc::new(History::generate()),
         );
-        let (log, views) = (Arc::new(Log::new(&world)), Views::new(&world, &history));
+        let watched = (Arc::clone(&world), Arc::clone(&history));
+        let views = Views::new(
+            &world,
+            Box::new(move |key, before, after| {
+                check::write(&watched.0, &watched.1, key, before, after)
+            }),
+        );
+        let log = Arc::new(Log::new(&world));
         let arrivals = Arc::new(Arrivals::new(&world, &history));
         let application = application(&world, &history, &arrivals);
         let kinds = [

@@ -13,7 +13,6 @@ use futures::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::check::{self, kind, number};
-use crate::history::History;
 use crate::world::{Sabotage, World, hinder, millis, one_in, spawn};
 
 #[derive(Clone)]
@@ -22,9 +21,12 @@ pub struct Views(Arc<Inner>);
 /// An item of a transaction that is landing: what reads still see, until when, and when all has landed.
 type Landing = (Option<Item>, Instant, Instant);
 
+/// Sees each item that is written, before and after.
+type Watch = Box<dyn Fn(&Key, Option<&Item>, Option<&Item>) + Send + Sync>;
+
 struct Inner {
     world: Arc<World>,
-    history: Arc<History>,
+    watch: Watch,
     truth: MemoryViews,
 
     landing: Mutex<BTreeMap<Key, Landing>>,
@@ -51,11 +53,11 @@ fn unavailable() -> Error {
 }
 
 impl Views {
-    pub fn new(world: &Arc<World>, history: &Arc<History>) -> Self {
+    pub fn new(world: &Arc<World>, watch: Watch) -> Self {
         let (truth, landing, index, lagging) = Default::default();
         Self(Arc::new(Inner {
             world: Arc::clone(world),
-            history: Arc::clone(history),
+            watch,
             truth,
             landing,
             index,
@@ -160,13 +162,7 @@ impl Inner {
         let half_visible = atomic && self.world.strikes(self.world.rates.half_visible);
         let landed = Instant::now() + millis(if half_visible { 300 } else { 0 });
         for ((key, before), after) in keys.iter().zip(before).zip(at_once(self.truth.get(&keys))?) {
-            check::write(
-                &self.world,
-                &self.history,
-                key,
-                before.as_ref(),
-                after.as_ref(),
-            );
+            (self.watch)(key, before.as_ref(), after.as_ref());
             if [&before, &after]
                 .iter()
                 .any(|item| number(item.as_ref(), "_due").is_some())
@@ -206,8 +202,13 @@ impl Inner {
             Some(Sabotage::NoteGuard) => {
                 kind(&write.key) == "note" && write.action == Action::Delete
             }
-            Some(Sabotage::SerialReads) | None => false,
+            _ => false,
         };
+        if let (Some(Sabotage::Without(rule)), Action::Put(item)) =
+            (self.world.sabotage, &mut write.action)
+        {
+            rule.strip(item);
+        }
         if unguarded {
             write.condition = None;
         }

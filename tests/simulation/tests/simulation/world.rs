@@ -11,15 +11,19 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use crate::change::Rule;
+
 pub type Marks = BTreeMap<&'static str, u64>;
 
-/// A guard that the store ignores, or a read that it slows down, to show that the simulator notices.
+/// A guard that the store ignores, a read that it slows down, or a rule for changes that is turned
+/// off, to show that the simulator notices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sabotage {
     RowGuard,
     CheckpointGuard,
     NoteGuard,
     SerialReads,
+    Without(Rule),
 }
 
 /// How likely each fault is. A seed turns some off altogether: faults that always come together hide each other.
@@ -74,6 +78,15 @@ pub fn spawn<T: Send + 'static>(
 ) -> tokio::task::JoinHandle<T> {
     let ledger = LEDGER.try_with(Arc::clone).unwrap_or_default();
     tokio::spawn(LEDGER.scope(ledger, request))
+}
+
+pub fn simulate<T>(seed: u64, run: impl Future<Output = T>) -> T {
+    fastrand::seed(seed);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build();
+    runtime.unwrap().block_on(run)
 }
 
 pub fn millis(most: u64) -> Duration {

@@ -6,6 +6,7 @@ use foldstream_projection::{Application, Consumer, Engine, Job, Totals};
 use serde_json::json;
 use tokio::time::Instant;
 
+use crate::consent;
 use crate::error::{Error, Result};
 use crate::job::{self, Pace, is_stale};
 use crate::journal::Journal;
@@ -38,6 +39,9 @@ pub(super) struct Command {
     /// Run it on AWS, in the stack's state machine, and follow it from here
     #[arg(long, conflicts_with = "dry_run")]
     remote: bool,
+    /// Do not count the effects and ask first, as it otherwise does on a terminal
+    #[arg(long, short)]
+    yes: bool,
     #[command(flatten)]
     pace: Pace,
 }
@@ -53,6 +57,12 @@ impl Command {
         let wiring = options.connect(Uses::LogAndViews).await?;
         let remote = self.remote.then(|| Remote::new(&wiring)).transpose()?;
         let engine = wiring.engine(application).await?;
+        if !self.dry_run {
+            engine.check_build().await?;
+            self.ask(&engine, &consumer).await?;
+            // The count's parked streams are not real.
+            journal.take().for_each(drop);
+        }
         let engine = if self.dry_run {
             engine.dry_run()
         } else {
@@ -90,6 +100,19 @@ impl Command {
             }));
         }
         printed
+    }
+
+    async fn ask(&self, engine: &Engine, consumer: &Consumer) -> Result<()> {
+        if self.yes || !consent::has_terminal() {
+            return Ok(());
+        }
+        match job::count_effects(engine, consumer).await? {
+            0 => Ok(()),
+            effects => consent::confirm(format_args!(
+                "catch {consumer} up and cause {}",
+                count(effects, "effect")
+            )),
+        }
     }
 
     async fn run_remotely(

@@ -1,3 +1,4 @@
+mod catalog;
 mod destinations;
 mod log;
 mod tables;
@@ -17,14 +18,14 @@ use crate::output::count;
 /// Check the tables, the log and the destinations, changing nothing
 ///
 /// Looks at key schemas, the stream and its readers, the manifest, stream heads, retained and
-/// compacted types, and whether each destination exists. It fails if it finds a problem. What it
-/// is not allowed to see is reported as unchecked.
+/// compacted types, the deployed versions, checkpoints, and whether each destination exists. It
+/// fails if it finds a problem. What it is not allowed to see is reported as unchecked.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  foldstream doctor --stack shop\n  EVENTS_TABLE=existing-log foldstream doctor --all"
 )]
 pub(super) struct Command {
-    /// Check the heads and first events of this many streams
+    /// Check the heads and first events of this many streams, and as many items of the views table
     #[arg(long, value_name = "N", default_value_t = 1_000)]
     streams: usize,
     /// Check every stream
@@ -101,6 +102,7 @@ impl Command {
         let limit = if self.all { usize::MAX } else { self.streams };
         let mut checks = tables::check(&wiring).await?;
         checks.extend(log::check(&wiring, application, limit).await);
+        checks.extend(catalog::check(&wiring, application, limit).await);
         checks.extend(destinations::check(&wiring, application).await);
 
         let width = checks

@@ -113,6 +113,7 @@ impl Mending {
         engine: Engine,
         survey: &mut Survey,
     ) -> Result<()> {
+        engine.check_build().await?;
         let found = self.selection.find(&engine, survey).await?;
         if !self.all {
             self.selection.demand(&found)?;

@@ -1,0 +1,66 @@
+//! The catalog, and whether the checkpoints stand for events that the log has.
+
+use foldstream_lambda::Wiring;
+use foldstream_projection::{Application, Engine, ErrorKind, Version};
+
+use super::{Check, Verdict, unchecked};
+use crate::error::{Error, Result};
+use crate::versions;
+
+pub(super) async fn check(wiring: &Wiring, application: &Application, items: usize) -> Vec<Check> {
+    if wiring.config().get("VIEWS_TABLE").is_none() {
+        return Vec::new();
+    }
+    let checks = look(wiring, application, items).await;
+    checks.unwrap_or_else(|error| vec![unchecked("catalog", error)])
+}
+
+async fn look(wiring: &Wiring, application: &Application, items: usize) -> Result<Vec<Check>> {
+    let engine = wiring.engine(application.clone()).await?;
+    let mut checks = vec![match engine.check_build().await {
+        Ok(()) => Verdict::Ok.on("catalog", "this program fits what is deployed"),
+        Err(error) if error.kind() == ErrorKind::WrongBuild => {
+            Verdict::Warning.on("catalog", error)
+        }
+        Err(error) if error.kind() == ErrorKind::InvalidItem => {
+            return Ok(vec![Verdict::Problem.on("catalog", error)]);
+        }
+        Err(error) => return Err(error.into()),
+    }];
+    checks.extend(engine.versions().await?.iter().map(version));
+    checks.push(checkpoints(&engine, items).await);
+    Ok(checks)
+}
+
+fn version(version: &Version) -> Check {
+    let unfilled = versions::describe_unfilled(version);
+    let verdict = if unfilled.is_some() {
+        Verdict::Warning
+    } else {
+        Verdict::Ok
+    };
+    let state = format!("{} is {}", version.projection, versions::state(version));
+    let parts = [Some(state), versions::describe_windows(version), unfilled];
+    verdict.on(
+        "version",
+        Vec::from_iter(parts.into_iter().flatten()).join("; "),
+    )
+}
+
+async fn checkpoints(engine: &Engine, items: usize) -> Check {
+    const NAME: &str = "checkpoints";
+    match engine
+        .rewound(&[], items)
+        .await
+        .as_deref()
+        .map(versions::describe_rewound)
+    {
+        Ok(Some(problem)) => Verdict::Problem.on(NAME, problem),
+        Ok(None) if items == usize::MAX => Verdict::Ok.on(NAME, "the log has the event of each"),
+        Ok(None) => Verdict::Ok.on(
+            NAME,
+            format_args!("the log has the event of each, among up to {items} items"),
+        ),
+        Err(error) => unchecked(NAME, Error::from(error)),
+    }
+}
