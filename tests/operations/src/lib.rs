@@ -1,13 +1,15 @@
 //! Releases of the shop, for tests in which a deploy changes the application.
 
 use foldstream_log::Event;
-use foldstream_projection::{Application, Change, Destination, EffectWindow, Projection, Source};
+use foldstream_projection::{
+    Application, Change, Destination, EffectWindow, IndexKey, Projection, Slot, Source,
+};
 use foldstream_shop::{EFFECTS, OrderEffect, OrderEvent, open_orders};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// From this time on, effects come from version 2.
-pub const CUT_OVER: Timestamp = Timestamp::constant(4_000_000_000, 0);
+pub const CUT_OVER: Timestamp = Timestamp::constant(1_700_000_000, 0);
 
 /// The application of the release with this name.
 pub fn release(name: &str) -> Option<Application> {
@@ -17,7 +19,17 @@ pub fn release(name: &str) -> Option<Application> {
         "shop" => foldstream_shop::application(),
         "first" => shop.projector(open_orders()),
         "both" => shop.projector(first).projector(second(|_| true)),
+        "trial" => shop
+            .projector(first)
+            .projector(second(|sku| sku != "teapot")),
         "second" => shop.projector(second(|_| true)),
+        "raised" => shop.projector(second(|_| true).effects(EFFECTS, EffectWindow::ALL)),
+        "indexed" => shop.projector(open_orders().index("by-total", Slot::Second, |order| {
+            Some(IndexKey::new("all", order.total_cents.to_string()))
+        })),
+        "bank" => shop.projector(Projection::new("balances", 1).source(Source::new(
+            |_, _: &OrderEvent, _| Ok(Change::put(Basket::default())),
+        ))),
         "faulty" => shop.projector(second(|sku| sku != "teapot")),
         _ => return None,
     })

@@ -2,7 +2,7 @@
 
 mod resource;
 
-use std::{collections::BTreeSet, fmt, panic::AssertUnwindSafe};
+use std::{cmp::Ordering, collections::BTreeSet, fmt, panic::AssertUnwindSafe};
 
 use foldstream_log::ManifestChange;
 use foldstream_projection::{Application, Deploy, Engine, Plan, Verdict};
@@ -208,11 +208,15 @@ impl Setup {
         let request = Request::parse(payload)?;
         let budget = Budget::until(deadline);
         let outcome = match request.request_type.as_str() {
-            "Update" if request.is_rollback() => {
+            "Update" if request.code_order() == Some(Ordering::Less) => {
                 let outcome = self.run(Deploy::Rollback, budget.work).await;
                 Ok(outcome.unwrap_or_else(|cause| {
                     format!("The rollback goes on, but run `setup` after it: {cause}")
                 }))
+            }
+            // The code is running already, and this may be a change of parameters being undone.
+            "Update" if request.code_order() == Some(Ordering::Equal) => {
+                self.run(Deploy::Rollback, budget.work).await
             }
             "Create" | "Update" => self.run(Deploy::Forward, budget.work).await,
             "Delete" => Ok("The event log is left as it is.".into()),

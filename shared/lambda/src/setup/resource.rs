@@ -1,6 +1,6 @@
 //! The conversation with CloudFormation.
 
-use std::time::Duration;
+use std::{cmp::Ordering, time::Duration};
 
 use aws_lambda_events::cloudformation::{
     CloudFormationCustomResourceResponse as Response,
@@ -48,16 +48,19 @@ impl Request {
         Ok(request)
     }
 
-    /// Nothing in a request says so. But `CodeVersion` is the ARN of a published version of the
-    /// function, and Lambda numbers those upwards, even when earlier code is deployed again.
-    pub(super) fn is_rollback(&self) -> bool {
+    /// How an update's code compares with what it replaces. Nothing else in a request shows a
+    /// rollback. `CodeVersion` is the ARN of a published version of the function, and Lambda numbers
+    /// those upwards, even when earlier code is deployed again.
+    pub(super) fn code_order(&self) -> Option<Ordering> {
         let version = |properties: &Value| {
             let (function, number) = properties["CodeVersion"].as_str()?.rsplit_once(':')?;
             Some((function.to_owned(), number.parse::<u64>().ok()?))
         };
         let versions =
             version(&self.resource_properties).zip(version(&self.old_resource_properties));
-        versions.is_some_and(|(new, old)| new.0 == old.0 && new.1 < old.1)
+        versions
+            .filter(|(new, old)| new.0 == old.0)
+            .map(|(new, old)| new.1.cmp(&old.1))
     }
 
     /// Tells CloudFormation the outcome: what was done, or why it failed.

@@ -6,6 +6,7 @@ use foldstream_lambda::{ErrorKind, Setup, prepare};
 use foldstream_local::{Fault, When};
 use foldstream_log::{EventLog, ManifestChange};
 use foldstream_messaging::EventFilter;
+use foldstream_projection::Application;
 use foldstream_shop::application;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -195,5 +196,97 @@ async fn an_answer_that_fails_is_sent_again_and_at_last_fails_the_invocation() {
     assert_eq!(
         error.to_string(),
         "answering CloudFormation: HTTP status 503"
+    );
+}
+
+/// The shop, after an ordinary mistake: `open-orders` is gone, with effects still to come.
+fn without_open_orders() -> Application {
+    Application::new().projector(foldstream_shop::order_balance())
+}
+
+async fn update(world: &World, application: Application, [old, new]: [u32; 2]) -> Value {
+    let api = LambdaApi::start().await;
+    let mut request = api.resource_request("Update");
+    for (name, version) in [("OldResourceProperties", old), ("ResourceProperties", new)] {
+        request[name] =
+            json!({"CodeVersion": format!("arn:aws:lambda:us-east-1:0:function:setup:{version}")});
+    }
+    let setup = Setup::new(application, &world.wiring());
+    setup
+        .handle(&request.to_string(), deadline())
+        .await
+        .unwrap()
+}
+
+#[tokio::test]
+async fn a_refused_build_fails_its_deploy_and_changes_nothing() {
+    let world = World::uninitialized().await;
+    create(&world).await;
+    let before = (
+        world.items_with("applications").await,
+        world.log.manifest().await.unwrap(),
+    );
+    let bad = without_open_orders().publish_only(EventFilter::default().entity_type("invoice"));
+    let answer = update(&world, bad, [9, 10]).await;
+    let reason = answer["Reason"].as_str().unwrap();
+    assert_eq!(answer["Status"], "FAILED");
+    assert!(
+        reason.starts_with("this build is refused (see `plan`). open-orders@1: it is taken out"),
+        "{reason}"
+    );
+    assert_eq!(
+        (
+            world.items_with("applications").await,
+            world.log.manifest().await.unwrap()
+        ),
+        before
+    );
+}
+
+#[tokio::test]
+async fn a_rollback_always_goes_through_and_is_recorded() {
+    let mut world = World::new().await;
+    for (application, versions) in [(without_open_orders(), [1, 2]), (application(), [2, 3])] {
+        assert_eq!(
+            update(&world, application, versions).await["Status"],
+            "SUCCESS"
+        );
+    }
+    assert_eq!(
+        update(&world, without_open_orders(), [3, 4]).await["Status"],
+        "FAILED"
+    );
+    for versions in [[3, 2], [2, 2]] {
+        assert_eq!(
+            update(&world, without_open_orders(), versions).await["Status"],
+            "SUCCESS"
+        );
+    }
+    let engine = world.wiring().engine(without_open_orders()).await.unwrap();
+    assert!(engine.plan().await.unwrap().is_deployed);
+
+    world.set("EVENTS_TABLE", "");
+    assert_eq!(
+        update(&world, application(), [3, 2]).await["Status"],
+        "SUCCESS"
+    );
+}
+
+#[tokio::test]
+async fn a_role_without_access_to_the_views_table_still_prepares_the_log_and_says_what_it_left_out()
+{
+    let world = World::uninitialized().await;
+    world.services.inject(
+        When::any().on("views").always(),
+        Fault::Error("AccessDeniedException"),
+    );
+    let answer = create(&world).await;
+    assert_eq!(answer["Status"], "SUCCESS");
+    assert!(
+        answer["Reason"]
+            .as_str()
+            .unwrap()
+            .contains("The build was not checked against the catalog"),
+        "{answer}"
     );
 }

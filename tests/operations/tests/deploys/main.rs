@@ -1,5 +1,7 @@
 //! Deploys that change the application, with its functions and commands on one embedded stack.
 
+mod changes;
+
 use std::collections::BTreeMap;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -8,7 +10,7 @@ use foldstream_lambda::{Config, Outbox, Projector, Wiring};
 use foldstream_local::{Stack, StreamPoller, When};
 use foldstream_log::{Append, Metadata};
 use foldstream_operations_tests::{CUT_OVER, release};
-use foldstream_projection::Feed;
+use foldstream_projection::{Deploy, Engine, Feed};
 use foldstream_shop::OrderEvent;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
@@ -64,6 +66,28 @@ impl Site {
             Config::from_pairs(self.variables.clone()),
             self.stack.services().sdk_config(),
         )
+    }
+
+    /// Records a release as `setup` would have at the site's time, which is long past.
+    async fn deploy(&mut self, name: &'static str, why: Deploy) {
+        let (wiring, now) = (self.wiring(), self.now);
+        let engine = Engine::builder(
+            release(name).unwrap(),
+            wiring.log().await.unwrap(),
+            wiring.views().unwrap(),
+        );
+        let plan = engine
+            .clock(move || now)
+            .build()
+            .unwrap()
+            .deploy(why)
+            .await
+            .unwrap();
+        assert!(
+            why == Deploy::Rollback || plan.refusals().next().is_none(),
+            "{plan:?}"
+        );
+        self.release = name;
     }
 
     /// Adds an item to an order, which is placed first if it is new.
@@ -151,7 +175,7 @@ async fn version_2_is_backfilled_under_live_appends_and_cut_over() {
     }
     site.deliver().await;
 
-    site.release = "both";
+    site.deploy("both", Deploy::Forward).await;
     site.refuses("backfill open-orders", "several versions");
     assert_eq!(site.run("status")[1]["laggingStreams"], 20);
     let dry = site.run("backfill open-orders@2 --dry-run").remove(0);
@@ -186,6 +210,7 @@ async fn version_2_is_backfilled_under_live_appends_and_cut_over() {
     site.refuses("drop open-orders@1 --yes", "still has it");
 
     site.release = "second";
+    site.run("setup");
     site.add("o0", "mug").await;
     site.deliver().await;
     site.refuses("drop open-orders@1", "Add --yes");
@@ -208,13 +233,17 @@ async fn version_2_is_backfilled_under_live_appends_and_cut_over() {
 /// A site on which two orders are parked, each with an event behind, and a third is not.
 async fn poisoned() -> Site {
     let mut site = Site::start("faulty", CUT_OVER).await;
+    poison(&mut site).await;
+    site
+}
+
+async fn poison(site: &mut Site) {
     for sku in ["mug", "teapot", "mug"] {
         site.add("a", sku).await;
         site.add("b", sku).await;
         site.add("healthy", "mug").await;
         site.deliver().await;
     }
-    site
 }
 
 #[tokio::test]
@@ -259,8 +288,10 @@ async fn a_poison_event_is_parked_the_fix_deployed_and_the_stream_heals() {
 
 #[tokio::test]
 async fn a_version_that_was_rolled_back_is_dropped_once_its_notes_are_settled() {
-    let mut site = poisoned().await;
-    site.release = "first";
+    let mut site = Site::start("first", CUT_OVER - SignedDuration::from_hours(2)).await;
+    site.deploy("trial", Deploy::Forward).await;
+    poison(&mut site).await;
+    site.deploy("first", Deploy::Rollback).await;
     assert_eq!(site.run("status")[1]["retired"], true);
     site.refuses("drop open-orders@2 --yes", "2 parked streams");
     site.refuses("parked retry open-orders@2 a --yes", "still held up");

@@ -17,7 +17,7 @@ fn requests(world: &World) -> usize {
 #[tokio::test]
 async fn a_hundred_events_to_a_hundred_rows_take_a_read_of_rows_one_of_skips_and_a_put_each() {
     let world = World::dynamo().await;
-    let engine = world.engine(world.bug.quiet(InRow));
+    let engine = world.warm(world.bug.quiet(InRow)).await;
     world.services.reset_counts();
     for sequence in [1, 2] {
         let events: Vec<_> = (0..100)
@@ -33,7 +33,7 @@ async fn a_hundred_events_to_a_hundred_rows_take_a_read_of_rows_one_of_skips_and
 #[tokio::test]
 async fn a_thousand_events_of_one_stream_to_a_thousand_rows_read_nothing_from_the_log() {
     let world = World::dynamo().await;
-    let engine = world.engine(world.bug.quiet(PerStream));
+    let engine = world.warm(world.bug.quiet(PerStream)).await;
     let events: Vec<_> = (1..=1_000)
         .map(|n| event("t", n, &rang(&format!("r{n}"), 1)))
         .collect();
@@ -62,8 +62,9 @@ async fn a_hundred_streams_to_one_row_take_five_requests() {
     let events: Vec<_> = (0..100)
         .map(|n| event(&format!("t{n}"), 1, &rang("all", 1)))
         .collect();
+    let engine = world.warm(world.bug.quiet(PerStream)).await;
     world.services.reset_counts();
-    deliver(&world.engine(world.bug.quiet(PerStream)), &events).await;
+    deliver(&engine, &events).await;
     assert_eq!(requests(&world), 5);
     assert_eq!(world.total(PerStream, "all").await, Some(100));
 }
@@ -118,4 +119,23 @@ async fn projections_and_rows_share_one_gap_fill() {
     assert_eq!(deliver(&engine, &events[3..]).await.counts.folded, 12);
     let counts = world.services.counts();
     assert_eq!((counts.resource(EVENTS), counts.items_read(EVENTS)), (1, 3));
+}
+
+#[tokio::test]
+async fn the_catalog_is_read_with_the_rows_by_a_new_instance_and_every_minute() {
+    for (placement, steady) in [(InRow, 2), (PerStream, 3)] {
+        let world = World::dynamo().await;
+        world.warm(world.bug.quiet(placement)).await;
+        let engine = world.engine(world.bug.quiet(placement));
+        let mut items = Vec::new();
+        for (sequence, seconds) in (1..).zip([0, 1, 60, 1, 3_600]) {
+            world.wait(std::time::Duration::from_secs(seconds));
+            world.services.reset_counts();
+            world.services.record();
+            deliver(&engine, &[event("t", sequence, &rang("r", 1))]).await;
+            items.push(format!("{:?}", world.services.recorded()).contains("catalog"));
+            assert_eq!(requests(&world), steady);
+        }
+        assert_eq!(items, [true, false, true, false, true]);
+    }
 }

@@ -43,14 +43,11 @@ async fn a_write_whose_reply_is_lost_is_folded_once_with_one_effect() {
 #[tokio::test]
 async fn a_put_that_fails_its_guard_against_its_own_first_attempt_is_folded_once() {
     let world = World::dynamo().await;
+    let engine = world.warm(world.bug.quiet(InRow)).await;
     let lost = world
         .services
         .inject(When::operation("PutItem"), Fault::LoseReply);
-    let report = deliver(
-        &world.engine(world.bug.quiet(InRow)),
-        &[event("t", 1, &rang("r", 5))],
-    )
-    .await;
+    let report = deliver(&engine, &[event("t", 1, &rang("r", 5))]).await;
     assert_eq!((lost.hits(), report.counts.conflicts), (1, 1));
     assert_eq!(world.total(InRow, "r").await, Some(5));
 }
@@ -219,7 +216,7 @@ async fn a_failure_whose_note_cannot_be_stored_is_not_acknowledged() {
 async fn a_writer_that_lost_the_race_folds_again_on_the_winners_row() {
     for (placement, write) in [(InRow, "PutItem"), (PerStream, TRANSACT)] {
         let world = World::dynamo().await;
-        let engine = world.engine(world.bug.quiet(placement));
+        let engine = world.warm(world.bug.quiet(placement)).await;
         let held = world.services.hold(When::operation(write));
         let slow = [event("a", 1, &rang("r", 1))];
         let (lost, ()) = tokio::join!(deliver(&engine, &slow), async {

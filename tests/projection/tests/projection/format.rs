@@ -37,6 +37,29 @@ fn golden() -> Value {
     ])
 }
 
+/// The same items as this release writes them.
+fn golden_with_additions() -> Value {
+    let mark = |sequence: i64| json!([sequence, 1_893_456_000, "00000000000000000000000001"]);
+    let mut items = golden();
+    (items[1]["_kept"], items[5]["_kept"]) = (json!([]), json!([]));
+    (items[2]["_marks"], items[5]["_marks"]) = (json!({"t": [mark(3)]}), json!({"t": [mark(4)]}));
+    (items[6]["_marks"], items[8]["_skips"]["4"]["mark"]) = (json!([mark(3)]), mark(4));
+    items
+}
+
+fn golden_catalog() -> Value {
+    let all = json!([{"since": null, "until": null}]);
+    json!({
+        "pk": "catalog", "sk": "catalog", "_revision": 2, "found": [],
+        "applications": [{"builds": ["334c83e0875f90c7"], "bySetup": false, "versions": [{
+            "name": "takings", "version": 1, "state": "live", "retired": null, "fromQueue": false,
+            "layout": {"adopted": null, "perStream": false}, "fields": ["last", "total"], "indexes": {"by-last": "index1"},
+            "sources": {"till": {"folded": ["till:closed", "till:rang"], "passedOver": [], "overflowed": false}},
+            "unfilled": {}, "declared": all, "holds": all, "spent": [], "used": true, "waived": false,
+        }]}],
+    })
+}
+
 fn indexed(world: &World) -> Projection<Takings> {
     world.bug.loud(InRow).index("by-last", Slot::First, |row| {
         Some(IndexKey::new(format!("last#{}", row.last), "a#b"))
@@ -65,10 +88,11 @@ async fn history(world: &World) -> Vec<foldstream_log::Event> {
     events
 }
 
-/// The whole table, with a note's random revision made constant.
+/// The table without its catalog, and with a note's random revision made constant.
 async fn table(world: &World) -> Value {
     let items = world.views.scan(Scan::new(100)).await.unwrap().items;
     let mut items: Vec<Value> = serde_dynamo::from_items(items).unwrap();
+    items.retain(|item| item["pk"] != "catalog");
     for note in items
         .iter_mut()
         .filter(|item| item["_revision"].is_string())
@@ -116,8 +140,21 @@ async fn a_projections_items_are_written_in_the_frozen_form() {
         .skip(&note(&engine, "t").await.unwrap(), ample())
         .await
         .unwrap();
-    deliver(&world.engine(sums(&world)), &events[..3]).await;
-    assert_eq!(table(&world).await, golden());
+    assert_eq!(
+        world.stored(key("catalog", "catalog")).await,
+        golden_catalog()
+    );
+    deliver(
+        &world.build(
+            world
+                .application()
+                .projector(sums(&world))
+                .share_views_table(),
+        ),
+        &events[..3],
+    )
+    .await;
+    assert_eq!(table(&world).await, golden_with_additions());
     assert_eq!(world.sent()[0].id, "f6839fa15786ca13044df4825621ee59");
 }
 
@@ -209,7 +246,10 @@ async fn the_publishers_items_are_written_in_and_read_from_the_frozen_form() {
         {"pk": partition, "sk": "note", "_destination": FIFO, "_stream": "t", "_from": 2, "_through": 3, "_reason": reason,
             "_retries": 0, "_since": TIME, "_revision": "any text", "_sweep": "notes#13", "_due": i64::MAX},
     ]);
-    assert_eq!(table(&world).await, golden);
+    let marks = |sequence: i64| json!([[sequence, 1_893_456_000, "00000000000000000000000001"]]);
+    let mut written = golden.clone();
+    written[0]["_marks"] = marks(1);
+    assert_eq!(table(&world).await, written);
 
     let world = World::memory();
     history(&world).await;
@@ -219,6 +259,24 @@ async fn the_publishers_items_are_written_in_and_read_from_the_frozen_form() {
         .await
         .unwrap();
     assert_eq!(engine.retry(&notes[0], ample()).await.unwrap(), None);
-    let checkpoint = json!({"pk": partition, "sk": "checkpoint", "_stream": "t", "_sequence": 3, "_waiting": true});
+    let checkpoint = json!({"pk": partition, "sk": "checkpoint", "_stream": "t", "_sequence": 3, "_waiting": true, "_marks": marks(3)});
     assert_eq!(table(&world).await, json!([checkpoint]));
+}
+
+#[tokio::test]
+async fn the_catalog_is_read_from_the_frozen_form_and_keeps_what_a_later_release_adds() {
+    let (world, mut catalog) = (World::dynamo().await, golden_catalog());
+    catalog["later"] = json!(1);
+    catalog["applications"][0]["versions"][0]["later"] = json!({"a": [true]});
+    world
+        .store(key("catalog", "catalog"), catalog.clone())
+        .await;
+    let plan = world
+        .engine(indexed(&world))
+        .deploy(foldstream_projection::Deploy::Forward)
+        .await
+        .unwrap();
+    assert_eq!((plan.is_deployed, plan.differences), (true, vec![]));
+    (catalog["_revision"], catalog["applications"][0]["bySetup"]) = (json!(3), json!(true));
+    assert_eq!(world.stored(key("catalog", "catalog")).await, catalog);
 }

@@ -390,10 +390,11 @@ async fn an_event_that_can_never_be_republished_is_counted_and_the_rest_go() {
 #[tokio::test]
 async fn a_version_is_dropped_only_when_retired_and_settled_and_its_neighbours_stay() {
     let world = World::dynamo().await;
+    let never = EffectWindow::between(world.now(), world.now());
     let eleventh = || {
         Projection::new("takings", 11)
             .source(world.bug.source())
-            .effects("out", EffectWindow::between(world.now(), world.now()))
+            .effects("out", never)
     };
     let both = world.build(
         world
@@ -409,7 +410,17 @@ async fn a_version_is_dropped_only_when_retired_and_settled_and_its_neighbours_s
             .await,
     )
     .await;
-    let after = world.engine(eleventh());
+    let after = world.build(
+        world
+            .application()
+            .projector(eleventh())
+            .accept("takings@1", foldstream_projection::Risk::Removal),
+    );
+    after
+        .deploy(foldstream_projection::Deploy::Forward)
+        .await
+        .unwrap();
+    world.wait(HOUR);
     let refusal = async |engine: &Engine| {
         engine
             .drop_version(&takings(), &|_| {})

@@ -3,6 +3,7 @@
 
 mod adoption;
 mod bad_days;
+mod changes;
 mod cost;
 mod damage;
 mod declarations;

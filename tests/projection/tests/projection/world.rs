@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::till::{Bug, takings};
+use crate::till::{Bug, rang, takings};
 
 pub const EVENTS: &str = "events";
 pub const VIEWS: &str = "views";
@@ -195,6 +195,13 @@ impl World {
 
     pub fn engine<R>(&self, projection: Projection<R>) -> Engine {
         self.build(self.application().projector(projection))
+    }
+
+    /// An engine in its steady state: the catalog has its build, and it has read that.
+    pub async fn warm<R>(&self, projection: Projection<R>) -> Engine {
+        let engine = self.engine(projection);
+        deliver(&engine, &[event("warm", 1, &rang("warm", 0))]).await;
+        engine
     }
 
     /// An engine whose `destination` is the FIFO queue [`QUEUE`].

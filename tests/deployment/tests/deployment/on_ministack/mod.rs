@@ -6,6 +6,7 @@
 mod adoption;
 mod aws;
 mod cargo_lambda;
+mod change;
 mod consumers;
 mod events;
 mod lifecycle;

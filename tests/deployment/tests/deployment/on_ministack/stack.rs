@@ -93,6 +93,11 @@ impl Stack {
 
 /// Runs one SAM command at a time, since the first also creates the bucket that all of them use.
 pub fn sam(arguments: &[&[&str]]) {
+    try_sam(arguments).unwrap_or_else(|printed| panic!("{printed}"));
+}
+
+/// Gives what it printed, if it fails.
+pub fn try_sam(arguments: &[&[&str]]) -> Result<(), String> {
     static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let arguments = arguments.concat();
     let output = {
@@ -104,11 +109,13 @@ pub fn sam(arguments: &[&[&str]]) {
             .output()
     };
     let output = output.expect("sam is not on the path: run scripts/test build deploy");
-    assert!(
-        output.status.success(),
-        "sam {} failed:\n{}{}",
-        arguments.join(" "),
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
+    match output.status.success() {
+        true => Ok(()),
+        false => Err(format!(
+            "sam {} failed:\n{}{}",
+            arguments.join(" "),
+            String::from_utf8_lossy(&output.stdout),
+            String::from_utf8_lossy(&output.stderr),
+        )),
+    }
 }

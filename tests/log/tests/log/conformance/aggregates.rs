@@ -125,8 +125,17 @@ async fn a_broken_snapshot_can_be_replaced(store: &Store) {
     )
     .await
     .unwrap();
+    assert_eq!(accounts.load("a").await.unwrap().state.cents, 6);
+    log.commit(
+        &commit("compacted", 1..=3)
+            .with_snapshot(1, r#"{"cents":"secret"}"#)
+            .into(),
+    )
+    .await
+    .unwrap();
+    log.compact(&"compacted".into(), at(1)).await.unwrap();
     assert!(
-        !refused(accounts.load("a").await, Snapshot)
+        !refused(accounts.load("compacted").await, Snapshot)
             .to_string()
             .contains("secret")
     );

@@ -1,6 +1,7 @@
 //! What every back end must do alike.
 
 mod aggregates;
+mod changed_aggregates;
 mod commands;
 mod commits;
 mod compaction;

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use foldstream_log::Event;
-use foldstream_projection::{Deploy, Note, Placement, Verdict, Version, VersionState};
+use foldstream_projection::{
+    Deploy, Note, Notice, Placement, Verdict, Verification, Version, VersionState,
+};
 use futures::TryStreamExt;
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::{Instant, sleep};
@@ -67,7 +70,9 @@ impl Site {
                 format!("{note:?} does not heal")
             });
         }
-        instance.build.iter().for_each(|spec| self.check_rows(spec));
+        for spec in &instance.build {
+            self.check_rows(spec, &flagged(&instance, spec).await);
+        }
         self.check_effects(&instance.build, &instance.command.versions().await.unwrap());
     }
 
@@ -163,7 +168,7 @@ impl Site {
         }
     }
 
-    fn check_rows(&self, spec: &Spec) {
+    fn check_rows(&self, spec: &Spec, flagged: &[String]) {
         let events = self.events();
         for row in ROWS {
             let mut expected = Seen::new();
@@ -177,8 +182,8 @@ impl Site {
                     .push(entry(event).token);
             }
             let mut found = self.seen(spec, row);
-            // As `rewind` says, such rows keep what the lost events gave them.
-            if spec.placement == Placement::PerStream {
+            // A row may keep what a lost event gave it only if `rewind` or `verify` has said so.
+            if spec.placement == Placement::PerStream || flagged.iter().any(|it| it == row) {
                 found.values_mut().for_each(|it| {
                     it.retain(|token| events.iter().any(|it| entry(it).token == *token))
                 });
@@ -228,6 +233,22 @@ impl Site {
 
 fn covers(version: &Version, time: Timestamp) -> bool {
     version.windows.iter().any(|it| it.covers(time))
+}
+
+/// The rows that `verify` names.
+async fn flagged(instance: &Instance, spec: &Spec) -> Vec<String> {
+    let rows = Mutex::new(Vec::new());
+    let keep = |notice| {
+        if let Notice::Found(finding) = notice {
+            rows.lock().unwrap().extend(finding.row);
+        }
+    };
+    instance
+        .command
+        .verify(&ledger(spec.version), Verification::default(), &keep)
+        .await
+        .unwrap();
+    rows.into_inner().unwrap()
 }
 
 async fn notes(instance: &Instance) -> Vec<Note> {

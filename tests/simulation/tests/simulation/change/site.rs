@@ -134,9 +134,10 @@ impl Site {
         Destination::handler(4, move |effect: Effect| {
             let (token, arrived) = (effect.decode().unwrap(), (effect.id, effect.row.version));
             let mut effects = effects.lock().unwrap();
+            // A version cannot know the ids that another gave to events which a restore has lost.
             let twin = effects
                 .iter()
-                .find(|(it, (id, _))| **it != token && *id == arrived.0);
+                .find(|(it, other)| **it != token && **other == arrived);
             world.demand(twin.is_none(), "safe change", || {
                 format!("token {token} has the id of {twin:?}")
             });
