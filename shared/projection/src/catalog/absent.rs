@@ -10,6 +10,7 @@ use super::{Build, Fact, Reading, Risk};
 use crate::follower::Follower;
 use crate::format::catalog::{ANY_TYPE, Entry, VersionState};
 use crate::format::checkpoint::Checkpoint;
+use crate::format::marks::Mark;
 use crate::format::{keys, row};
 use crate::pass::{Pass, SharedEvent};
 use crate::store::Key;
@@ -45,16 +46,16 @@ fn concerns<'a>(
             let time = it.event.time();
             !is_waived && time >= engine.live_from && entry.holds.contains(time)
         };
-        let (own, others): (Events, Events) = events
+        let is_missed = events
             .iter()
-            .filter(|it| folds(entry, it))
-            .cloned()
-            .partition(is_owed);
+            .any(|it| entry.sources.contains_key(&it.event.entity_type));
+        let own = events.iter().filter(|it| folds(entry, it) && is_owed(it));
+        let own: Events = own.cloned().collect();
         let is_recorded = entry
             .unfilled
             .get(ROWS)
             .is_some_and(|since| *since >= reading.at);
-        if !others.is_empty() && entry.state == VersionState::Live && !is_recorded {
+        if is_missed && entry.state == VersionState::Live && !is_recorded {
             facts.insert(Fact::Missed(entry.consumer()));
         }
         if !own.is_empty() {
@@ -124,9 +125,15 @@ async fn unhandled(engine: &Engine, entry: &Entry, mut events: Events) -> Result
                 let stream = events[place].stream();
                 let checkpoint = item.as_ref().and_then(|item| match keys::sort_text(key) {
                     "row" => row::listed_checkpoint(item, stream),
-                    _ => Checkpoint::decode(Some(item)).ok().map(|it| it.sequence),
+                    _ => Checkpoint::decode(Some(item))
+                        .ok()
+                        .map(|it| (it.sequence, it.marks)),
                 });
-                if let Some(checkpoint) = checkpoint {
+                if let Some((mut checkpoint, marks)) = checkpoint {
+                    let delivered = Mark::of(&events[place].event);
+                    if marks.list.iter().any(|it| it.contradicts(&delivered)) {
+                        checkpoint = Sequence::ZERO;
+                    }
                     reached
                         .entry(place)
                         .and_modify(|it| *it = checkpoint.min(*it))

@@ -346,11 +346,7 @@ impl Comparison<'_> {
         };
         let details = match self.lineage.get(consumer) {
             None => vec!["it is new, and lacks any events that the log has already".to_owned()],
-            Some(_) => entry
-                .unfilled
-                .keys()
-                .map(|what| super::describe_unfilled(what))
-                .collect(),
+            Some(_) => entry.fillable(Some(declared)),
         };
         for detail in details {
             self.say(consumer, Verdict::NeedsBackfill, detail)

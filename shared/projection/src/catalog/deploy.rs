@@ -32,19 +32,16 @@ pub struct Version {
     pub unfilled: Vec<String>,
 }
 
-impl From<&Entry> for Version {
-    fn from(entry: &Entry) -> Self {
-        let unfilled = entry
-            .unfilled
-            .keys()
-            .filter(|_| entry.state == VersionState::Live);
+impl Version {
+    fn new(entry: &Entry, build: &Build) -> Self {
         Self {
             projection: entry.consumer(),
             state: entry.state,
             windows: entry.holds.or(&entry.spent).windows().to_vec(),
-            unfilled: unfilled
-                .map(|what| super::describe_unfilled(what))
-                .collect(),
+            unfilled: match entry.state {
+                VersionState::Live => entry.fillable(build.get(entry)),
+                _ => Vec::new(),
+            },
         }
     }
 }
@@ -196,7 +193,7 @@ impl Engine {
         // Before there is a catalog, nothing is known but that they have rows.
         Ok(entries
             .filter(|_| others.revision > 0)
-            .map(Version::from)
+            .map(|it| Version::new(it, &self.catalog.build))
             .collect())
     }
 
@@ -272,8 +269,9 @@ impl Engine {
             // Another build's backfill may lack the very source or index that is missing.
             if reading.lineage.is_current(build)
                 && let Some(entry) = reading.lineage.get_mut(consumer)
+                && let Some(declared) = build.get(entry)
             {
-                entry.unfilled.retain(|_, since| *since > started);
+                entry.mark_filled(declared, started);
             }
             Ok(())
         })

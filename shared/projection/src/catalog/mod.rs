@@ -32,11 +32,3 @@ pub(crate) use self::permit::{Objection, Permit};
 pub(crate) use self::reading::{CatalogCache, Reading, Rider};
 pub(crate) use self::record::Fact;
 pub(crate) use self::times::Times;
-
-/// Puts a key of [`Entry::unfilled`](crate::format::catalog::Entry::unfilled) into words.
-fn describe_unfilled(what: &str) -> String {
-    match what.split_once(' ') {
-        Some((kind, name)) => format!("the {kind} {name:?} is not yet full"),
-        None => "it may lack events from before it was deployed".to_owned(),
-    }
-}

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use jiff::{SignedDuration, Timestamp};
 
 use super::compare::{compare, stranger};
+use super::record::ROWS;
 use super::{Build, Fact, Permit, inherit};
 use crate::format::catalog::{Catalog, Lineage};
 use crate::mutex::lock;
@@ -30,6 +31,13 @@ pub(crate) struct Reading {
     pub(crate) others: Catalog,
     /// No later than the moment.
     pub(crate) at: Timestamp,
+}
+
+impl Reading {
+    /// When the version last missed deliveries that no backfill has made up for.
+    pub(crate) fn unfed_until(&self, consumer: &Consumer) -> Option<Timestamp> {
+        self.lineage.get(consumer)?.unfilled.get(ROWS).copied()
+    }
 }
 
 /// An engine's build, and what it knows of the catalog.

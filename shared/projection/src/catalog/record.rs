@@ -315,6 +315,13 @@ impl Lineage {
     }
 }
 
+impl Declared {
+    fn can_fill(&self, what: &str) -> bool {
+        what.strip_prefix(SOURCE)
+            .is_none_or(|it| self.sources.contains_key(it))
+    }
+}
+
 impl Entry {
     fn redeclare(&mut self, build: &Build, declared: &Declared, has_history: bool, now: Timestamp) {
         let consumer = &declared.consumer;
@@ -327,13 +334,6 @@ impl Entry {
                 self.unfilled.insert(format!("{INDEX}{name}"), now);
             }
         }
-        self.unfilled.retain(|what, _| {
-            match (what.strip_prefix(INDEX), what.strip_prefix(SOURCE)) {
-                (Some(index), _) => declared.indexes.contains_key(index),
-                (_, Some(source)) => declared.sources.contains_key(source),
-                _ => true,
-            }
-        });
         for (entity_type, facts) in &mut self.sources {
             facts.folded.retain(|it| {
                 declared.folds(entity_type, it)
@@ -345,6 +345,17 @@ impl Entry {
                 }
             }
         }
+        // A source that a rollback has only put aside is still not full when it comes back.
+        self.unfilled.retain(|what, _| {
+            match (what.strip_prefix(INDEX), what.strip_prefix(SOURCE)) {
+                (Some(index), _) => declared.indexes.contains_key(index),
+                (_, Some(source)) => self
+                    .sources
+                    .get(source)
+                    .is_some_and(|it| !it.folded.is_empty()),
+                _ => true,
+            }
+        });
         if build.accepts(consumer, Risk::LostAttributes) {
             self.fields.clone_from(&declared.fields);
         }
@@ -358,6 +369,37 @@ impl Entry {
         }
         (self.state, self.retired) = (VersionState::Live, None);
         (self.from_queue, self.indexes) = (declared.from_queue, declared.indexes.clone());
+    }
+
+    /// What a backfill with `declared` would fill, in words.
+    pub(super) fn fillable(&self, declared: Option<&Declared>) -> Vec<String> {
+        let describe = |what: &String| match what.split_once(' ') {
+            Some((kind, name)) => format!("the {kind} {name:?} is not yet full"),
+            None => "it may lack events from before it was deployed".to_owned(),
+        };
+        let is_fillable = |what: &&String| declared.is_none_or(|it| it.can_fill(what));
+        self.unfilled
+            .keys()
+            .filter(is_fillable)
+            .map(describe)
+            .collect()
+    }
+
+    /// A backfill with `declared`, which began at `started`, has been through every stream.
+    pub(super) fn mark_filled(&mut self, declared: &Declared, started: Timestamp) {
+        if let Some(&since) = self.unfilled.get(ROWS) {
+            for (entity_type, _) in self
+                .sources
+                .iter()
+                .filter(|(name, it)| !it.folded.is_empty() && !declared.sources.contains_key(*name))
+            {
+                self.unfilled
+                    .entry(format!("{SOURCE}{entity_type}"))
+                    .or_insert(since);
+            }
+        }
+        self.unfilled
+            .retain(|what, since| *since > started || !declared.can_fill(what));
     }
 
     /// Its rows are about to be deleted, and with them all that kept it from causing its effects again.

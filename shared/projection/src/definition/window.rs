@@ -6,7 +6,7 @@ use jiff::Timestamp;
 /// folded in silence, whichever way they reach the row. An event with no timestamp counts as the oldest.
 ///
 /// To replace version 1 by version 2, give one [`until`](Self::until) and the other
-/// [`since`](Self::since) the same time, which must lie after the deploy has ended.
+/// [`since`](Self::since) the same time, after the deploy will have ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EffectWindow {
     since: Option<Timestamp>,

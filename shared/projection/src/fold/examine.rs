@@ -27,9 +27,11 @@ impl Fold<'_> {
         };
         for input in inputs {
             let (stream, delivered) = (input.stream().clone(), input.delivered());
-            let skips = self.pass.skips(&stream);
             if let InputEvents::InOrder(lane) = &mut input.events {
-                lane.restores = skips.restores;
+                lane.restores.reused = row
+                    .marks
+                    .get(&stream)
+                    .map_or(Sequence::ZERO, |it| it.reused);
             }
             let mut is_failed = false;
             if row.unowned.contains(&input.source)
@@ -60,7 +62,7 @@ impl Fold<'_> {
         let marks = row
             .and_then(|it| it.marks.get(stream))
             .into_iter()
-            .flat_map(|it| &it.0);
+            .flat_map(|it| &it.list);
         let evidence = Evidence {
             stream,
             checkpoint: row.map_or(Sequence::ZERO, |it| it.checkpoint(stream)),

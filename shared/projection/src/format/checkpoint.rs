@@ -86,7 +86,7 @@ impl Checkpoint {
             (WAITING, self.waiting.then_some(AttributeValue::Bool(true))),
             (
                 MARKS,
-                (!self.marks.0.is_empty()).then(|| self.marks.encode()),
+                (!self.marks.list.is_empty()).then(|| self.marks.encode()),
             ),
             (REUSED, self.reused()),
         ];

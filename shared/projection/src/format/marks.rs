@@ -88,9 +88,14 @@ impl Mark {
     }
 }
 
-/// Ascending. Empty for a checkpoint from before marks were kept.
+/// The marks of one checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Marks(pub(crate) Vec<Mark>);
+pub(crate) struct Marks {
+    /// Ascending. Empty for a checkpoint from before marks were kept.
+    pub(crate) list: Vec<Mark>,
+    /// In a row, this stands for [`Restores::reused`]: each row has lost other events.
+    pub(crate) reused: Sequence,
+}
 
 impl Marks {
     /// A restored log's events come in any order, so one above the checkpoint may be handled before
@@ -98,28 +103,36 @@ impl Marks {
     pub(crate) fn advance(&mut self, event: &Event) {
         let new = Mark::of(event);
         if let Some(last) = self
-            .0
+            .list
             .pop()
             .filter(|last| new.time.saturating_sub(last.time) >= PAUSE_SECONDS)
         {
-            self.0.push(Mark {
+            self.list.push(Mark {
                 commit: None,
                 ..last
             });
         }
-        self.0.push(new);
-        self.0.drain(..self.0.len().saturating_sub(MAX_MARKS));
+        self.list.push(new);
+        self.list.drain(..self.list.len().saturating_sub(MAX_MARKS));
     }
 
     pub(crate) fn encode(&self) -> AttributeValue {
-        AttributeValue::L(self.0.iter().map(Mark::encode).collect())
+        let reused = (self.reused > Sequence::ZERO).then(|| number(self.reused.get()));
+        AttributeValue::L(self.list.iter().map(Mark::encode).chain(reused).collect())
     }
 
     /// Marks only add to what is checked, so one in an unknown form is left out.
     pub(crate) fn decode(value: Option<&AttributeValue>) -> Self {
-        match value {
-            Some(AttributeValue::L(marks)) => Self(marks.iter().filter_map(Mark::decode).collect()),
-            _ => Self::default(),
+        let Some(AttributeValue::L(members)) = value else {
+            return Self::default();
+        };
+        let reused = match members.last() {
+            Some(AttributeValue::N(reused)) => Sequence::new(reused.parse().unwrap_or(0)),
+            _ => Sequence::ZERO,
+        };
+        Self {
+            list: members.iter().filter_map(Mark::decode).collect(),
+            reused,
         }
     }
 }

@@ -116,14 +116,12 @@ pub(crate) fn changed(item: &Item) -> Option<Timestamp> {
     Fields(item).time(CHANGED).ok()?
 }
 
-/// A stream's checkpoint in a row's item, of any projection.
-pub(crate) fn listed_checkpoint(item: &Item, stream: &EntityId) -> Option<Sequence> {
-    Fields(item)
-        .map(CHECKPOINTS)
-        .ok()??
-        .number(stream.as_str())
-        .ok()?
-        .map(Sequence::new)
+/// A stream's checkpoint and its marks in a row's item, of any projection.
+pub(crate) fn listed_checkpoint(item: &Item, stream: &EntityId) -> Option<(Sequence, Marks)> {
+    let map = |name| Fields(item).map(name).ok().flatten();
+    let checkpoint = map(CHECKPOINTS)?.number(stream.as_str()).ok()??;
+    let marks = map(MARKS).and_then(|it| it.0.get(stream.as_str()));
+    Some((Sequence::new(checkpoint), Marks::decode(marks)))
 }
 
 /// The attribute of the checkpoint map, and the offset of its numbers.

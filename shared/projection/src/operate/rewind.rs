@@ -5,10 +5,11 @@
 //! either still stopped or has a note that the sweep finishes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use foldstream_log::{EntityId, Read, Sequence};
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::definition::Definition;
 use crate::fold::Fold;
@@ -23,6 +24,8 @@ use crate::store::{Item, Key, Scan, Written};
 use crate::{Consumer, Engine, Error, Failure, Note, Placement};
 
 const ITEMS_PER_PAGE: usize = 400;
+/// Far longer than the items of one commit take to show.
+const LANDING: Duration = Duration::from_secs(2);
 
 /// A stream of which a consumer has handled events that the log no longer has.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -231,7 +234,7 @@ impl Engine {
                     .marks
                     .get(stream)
                     .into_iter()
-                    .flat_map(|it| &it.0)
+                    .flat_map(|it| &it.list)
                     .collect();
                 let evidence = Evidence {
                     stream,
@@ -250,8 +253,9 @@ impl Engine {
                 if errand == Errand::Accept {
                     self.stop_stream(&consumer, stream, fork).await?;
                     goal.checkpoints.insert(stream.clone(), fork.kept);
-                    goal.marks
-                        .insert(stream.clone(), self.marks_at(stream, fork.kept).await?);
+                    let marks = goal.marks.entry(stream.clone()).or_default();
+                    marks.list = self.marks_at(stream, fork.kept).await?.list;
+                    marks.reused = marks.reused.max(fork.lost);
                 }
                 forks.push((consumer.clone(), stream.clone(), fork));
             }
@@ -269,10 +273,11 @@ impl Engine {
     }
 
     async fn marks_at(&self, stream: &EntityId, sequence: Sequence) -> Result<Marks, Error> {
-        match sequence > Sequence::ZERO {
-            true => Ok(Marks(Vec::from_iter(self.mark_at(stream, sequence).await?))),
-            false => Ok(Marks::default()),
+        let mut marks = Marks::default();
+        if sequence > Sequence::ZERO {
+            marks.list.extend(self.mark_at(stream, sequence).await?);
         }
+        Ok(marks)
     }
 
     /// What a stream's own items say. One that is damaged says nothing.
@@ -286,7 +291,7 @@ impl Engine {
             .await?;
         let checkpoint = Checkpoint::decode(items[0].as_ref()).unwrap_or_default();
         let skips = Skips::decode(items[1].as_ref()).unwrap_or_default();
-        let mut marks: Vec<_> = checkpoint.marks.0.iter().chain(skips.marks()).collect();
+        let mut marks: Vec<_> = checkpoint.marks.list.iter().chain(skips.marks()).collect();
         marks.sort_by_key(|it| it.sequence);
         let evidence = Evidence {
             stream,
@@ -317,7 +322,7 @@ impl Engine {
     async fn fork(&self, evidence: &Evidence<'_>) -> Result<Option<Fork>, Error> {
         let (stream, mut agreed, mut lost) = (evidence.stream, Sequence::ZERO, Vec::new());
         for &mark in &evidence.marks {
-            match self.has_lost(stream, mark).await? {
+            match self.has_surely_lost(stream, mark).await? {
                 true => lost.push(mark.clone()),
                 false if lost.is_empty() => agreed = mark.sequence,
                 false => {}
@@ -355,6 +360,20 @@ impl Engine {
             kept,
             lost: last.sequence,
         }))
+    }
+
+    /// A new event that is still landing at the marked place would pass for a compacted one.
+    async fn has_surely_lost(&self, stream: &EntityId, mark: &Mark) -> Result<bool, Error> {
+        if let Some(found) = self.mark_at(stream, mark.sequence).await? {
+            return Ok(!mark.is(&found));
+        }
+        let snapshot = self.log().read_snapshot(stream).await?;
+        if self.log().head(stream).await? >= mark.sequence
+            && snapshot.is_none_or(|it| it.event_sequence < mark.sequence)
+        {
+            sleep(LANDING).await;
+        }
+        self.has_lost(stream, mark).await
     }
 
     /// Flags the stream, and makes its note cover the log's new events and no lost ones.

@@ -1,6 +1,7 @@
 //! Gap fill: a stream's events in order, from the batch where they were delivered and from the log
 //! where they were not. One history serves all rows and consumers of an invocation.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use foldstream_log::{EntityId, ErrorKind as LogErrorKind, Event, EventLog, Seque
 use jiff::Timestamp;
 
 use super::SharedEvent;
+use crate::format::marks::Mark;
 use crate::mutex::lock;
 use crate::{Error, RetryPolicy};
 
@@ -115,14 +117,28 @@ impl<'a> History<'a> {
         }
     }
 
-    /// Takes in a delivered event. A repeat is answered with the first copy.
+    /// Takes in a delivered event. A repeat is answered with the first copy. But of two events with
+    /// one sequence, a restore has lost the older, and the newer stands for both.
     pub(crate) fn deliver(&self, event: Event) -> Arc<SharedEvent> {
         let mut kept = lock(&self.kept);
         let place = kept
             .stream(&event.entity_id)
             .delivered
             .entry(event.sequence);
-        Arc::clone(place.or_insert_with(|| SharedEvent::new(event, self.upcasters)))
+        match place {
+            Entry::Occupied(known)
+                if !Mark::of(&known.get().event).is_older_than(&Mark::of(&event)) =>
+            {
+                Arc::clone(known.get())
+            }
+            Entry::Occupied(mut known) => {
+                known.insert(SharedEvent::new(event, self.upcasters));
+                Arc::clone(known.get())
+            }
+            Entry::Vacant(place) => {
+                Arc::clone(place.insert(SharedEvent::new(event, self.upcasters)))
+            }
+        }
     }
 
     /// Keeps a round's events at hand while `work` runs, since the round has their memory anyway.

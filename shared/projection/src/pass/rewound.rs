@@ -9,7 +9,7 @@ use super::{Lane, Pass};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::marks::{Mark, PAUSE_SECONDS, Restores};
 use crate::store::Key;
-use crate::{Engine, Error};
+use crate::{Consumer, Engine, Error};
 
 pub(crate) const REWOUND_REASON: &str = "the log has gone back: it no longer has events that were handled, as after a restore; run `rewind` to go on with it as it is";
 
@@ -27,7 +27,7 @@ impl<'a> Evidence<'a> {
         Self {
             stream: &lane.stream,
             checkpoint: lane.at,
-            marks: lane.marks.0.iter().collect(),
+            marks: lane.marks.list.iter().collect(),
             changed: None,
         }
     }
@@ -110,6 +110,9 @@ impl Pass<'_> {
         {
             found = Some(first.sequence);
         }
+        if found.is_none() && !delivered.is_empty() && self.has_missed_a_restore(&evidence).await? {
+            found = Some(evidence.checkpoint);
+        }
         if let Some(at) = found.filter(|at| restores.rewound.is_none_or(|known| *at < known)) {
             self.engine
                 .write(restores.flag(key, stream.as_str(), at))
@@ -118,6 +121,23 @@ impl Pass<'_> {
         let failed = found.or(restores.rewound.and(delivered.first().copied()));
         failed.inspect(|at| self.fail(stream, *at, REWOUND_REASON.to_owned()));
         Ok(failed.is_some())
+    }
+
+    /// A version that was not fed for a while has not had the deliveries that would show a restore.
+    async fn has_missed_a_restore(&self, evidence: &Evidence<'_>) -> Result<bool, Error> {
+        let mark = evidence
+            .marks
+            .iter()
+            .find(|it| it.sequence == evidence.checkpoint);
+        let (Some(mark), Consumer::Projection { .. }) = (mark, &self.consumer) else {
+            return Ok(false);
+        };
+        match self.engine.reading().await?.unfed_until(&self.consumer) {
+            Some(time) if mark.time <= time.as_second() => {
+                self.engine.has_lost(evidence.stream, mark).await
+            }
+            _ => Ok(false),
+        }
     }
 
     async fn has_gone_back(&self, evidence: &Evidence<'_>, doubts: &[Mark]) -> Result<bool, Error> {
@@ -176,7 +196,7 @@ impl Pass<'_> {
             let (engine, stream) = (self.engine, &moved.stream);
             let mut is_rewound = moved.restores.rewound.is_some();
             if !is_rewound && moved.at > lane.at {
-                is_rewound = match moved.marks.0.last() {
+                is_rewound = match moved.marks.list.last() {
                     Some(mark) => engine.has_lost(stream, mark).await?,
                     None => moved.at > moved.target && engine.log().head(stream).await? < moved.at,
                 };

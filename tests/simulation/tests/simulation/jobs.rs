@@ -14,8 +14,10 @@ use crate::workers::{invoke, some_time};
 use crate::world::{World, gain};
 
 /// Starts a backfill or finds the unfinished one, and calls each segment once. True if all are done.
-pub async fn backfill(world: &World, function: &Backfill, consumer: &Consumer) -> bool {
+/// As on Lambda, calls that run at once have an instance each.
+pub async fn backfill(world: &World, instances: &[Backfill; 2], consumer: &Consumer) -> bool {
     let call = async |mut request: Value| {
+        let function = &instances[usize::from(request["segment"] == 1)];
         request["projection"] = consumer.to_string().into();
         let handler = async |deadline| {
             let answer = function.handle(&request.to_string(), deadline).await.ok();

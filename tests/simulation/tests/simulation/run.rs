@@ -40,7 +40,7 @@ struct Run {
     /// The operator's, and one whose only FIFO destination is the archive.
     engine: Engine,
     archiver: Engine,
-    backfill: Backfill,
+    backfill: [Backfill; 2],
     /// The FIFO topic, the standard one, and the archive.
     topics: [Arc<dyn Sink>; 3],
     consumers: Vec<Consumer>,
@@ -139,7 +139,7 @@ impl Run {
             mappings: mappings.collect(),
             engine: engine(&ordered),
             archiver: engine(&archive),
-            backfill: Backfill::from_parts(engine(&ordered)),
+            backfill: [(); 2].map(|()| Backfill::from_parts(engine(&ordered))),
             topics: [ordered, topic, archive],
             world,
             history,

@@ -84,7 +84,7 @@ impl Site {
                 it.projection == ledger(spec.version) && it.state != VersionState::Dropped
             })
         };
-        let specs = self.state.borrow().builds.concat();
+        let specs = self.state.borrow().specs.clone();
         let mut widest = BTreeMap::<u32, Spec>::new();
         for spec in specs.iter().filter(has_rows) {
             let wide = widest.entry(spec.version).or_insert(spec.clone());
@@ -189,6 +189,13 @@ impl Site {
                 });
                 found.retain(|_, it| !it.is_empty());
             }
+            // Nor can a rewind take out a new event that came before the restore was noticed.
+            if spec.placement == Placement::PerStream && self.state.borrow().is_restored {
+                for tokens in found.values_mut() {
+                    tokens.sort();
+                    tokens.dedup();
+                }
+            }
             self.demand(found == expected, || {
                 format!(
                     "row {row} of version {} is {found:?}, not {expected:?}",
@@ -217,7 +224,10 @@ impl Site {
                     .iter()
                     .any(|it| it.projection == ledger(spec.version) && covers(it, time))
             });
-            let is_owed = event.event_type == OPENED || holder.is_some_and(|it| it.folds(&event));
+            let is_owed = event.event_type == OPENED
+                || holder.is_some_and(|it| {
+                    it.folds(&event) && !self.state.borrow().dropped.contains(&it.version)
+                });
             let cause = effects.get(&token).map(|(_, version)| *version);
             self.demand(cause.is_some() || !is_owed, || {
                 format!("token {token} caused no effect; the catalog has {versions:?}")

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use foldstream_projection::{
 use jiff::SignedDuration;
 use tokio::time::Instant;
 
-use super::builds::{Build, Entry, OPENED, REFUNDED, SWIPED};
+use super::builds::{Build, Entry, OPENED, REFUNDED, SWIPED, Spec};
 use crate::check::{kind, number, partition, text};
 use crate::log::Log;
 use crate::payload;
@@ -31,7 +32,7 @@ pub struct Instance {
     pub build: Build,
     projector: Projector,
     outbox: Outbox,
-    pub backfill: Backfill,
+    pub backfill: [Backfill; 2],
     pub command: Engine,
 }
 
@@ -41,6 +42,8 @@ pub struct Site {
     pub views: Views,
     /// By token: the id of its effect, and the version that caused it.
     pub effects: Arc<Mutex<BTreeMap<u32, (String, u32)>>>,
+    /// Events that a restore lost were delivered after it. An effect may then come again with another id.
+    pub has_strays: Arc<AtomicBool>,
     pub state: RefCell<State>,
 }
 
@@ -52,8 +55,12 @@ pub struct State {
     pub tokens: u32,
     /// Every build that has run, in order. The last is the deployed one.
     pub builds: Vec<Build>,
+    /// The versions of those builds, and of all that were only tried.
+    pub specs: Vec<Spec>,
     pub running: Vec<Rc<Instance>>,
     pub is_restored: bool,
+    /// The versions that may have been dropped.
+    pub dropped: Vec<u32>,
     story: Vec<String>,
 }
 
@@ -82,6 +89,7 @@ pub fn ledger(version: u32) -> Consumer {
 }
 
 fn watch(world: &World, key: &Key, before: Option<&Item>, after: Option<&Item>) {
+    gain();
     let Some(item) = after else { return };
     if kind(key) == "note" {
         for (words, mark) in [
@@ -116,6 +124,7 @@ impl Site {
             ),
             world,
             effects: Arc::default(),
+            has_strays: Arc::default(),
             state: RefCell::default(),
         }
     }
@@ -131,6 +140,7 @@ impl Site {
 
     fn destination(&self) -> Destination {
         let (world, effects) = (Arc::clone(&self.world), Arc::clone(&self.effects));
+        let has_strays = Arc::clone(&self.has_strays);
         Destination::handler(4, move |effect: Effect| {
             let (token, arrived) = (effect.decode().unwrap(), (effect.id, effect.row.version));
             let mut effects = effects.lock().unwrap();
@@ -142,9 +152,11 @@ impl Site {
                 format!("token {token} has the id of {twin:?}")
             });
             let first = effects.entry(token).or_insert(arrived.clone());
-            world.demand(*first == arrived, "safe change", || {
-                format!("token {token} caused {first:?}, and then {arrived:?}")
-            });
+            world.demand(
+                *first == arrived || (first.1 == arrived.1 && has_strays.load(Relaxed)),
+                "safe change",
+                || format!("token {token} caused {first:?}, and then {arrived:?}"),
+            );
             std::future::ready(Answer::Done)
         })
     }
@@ -185,7 +197,7 @@ impl Site {
             build: build.clone(),
             projector: Projector::from_parts(engine()?, Feed::Projector, Arc::new(dead_letters)),
             outbox: Outbox::from_parts(engine()?),
-            backfill: Backfill::from_parts(engine()?),
+            backfill: [engine()?, engine()?].map(Backfill::from_parts),
             command: engine()?,
         }))
     }

@@ -1,6 +1,7 @@
 //! Deploys, rollbacks, commands and a restore, under traffic and faults.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use foldstream_projection::{Deploy, RowId};
@@ -31,8 +32,7 @@ impl Site {
             join!(self.traffic(), self.operate());
             sleep(millis(if one_in(2) { 300_000 } else { 20_000 })).await;
             if one_in(2) {
-                let running = &mut self.state.borrow_mut().running;
-                running.drain(..running.len() - 1);
+                self.end_old_instances();
             }
         }
     }
@@ -41,7 +41,13 @@ impl Site {
         self.tell(format_args!("running {:?}", instance.build));
         let mut state = self.state.borrow_mut();
         state.builds.push(instance.build.clone());
+        state.specs.extend(instance.build.clone());
         state.running.push(instance);
+    }
+
+    fn end_old_instances(&self) {
+        let running = &mut self.state.borrow_mut().running;
+        running.drain(..running.len() - 1);
     }
 
     async fn traffic(&self) {
@@ -86,9 +92,11 @@ impl Site {
     async fn operate(&self) {
         sleep(millis(1_000)).await;
         let builds = self.state.borrow().builds.clone();
-        let unused = builds
+        let unused = self
+            .state
+            .borrow()
+            .specs
             .iter()
-            .flatten()
             .map(|it| it.version + 1)
             .max()
             .unwrap();
@@ -113,6 +121,7 @@ impl Site {
         let Some(instance) = self.instance(build) else {
             return;
         };
+        self.state.borrow_mut().specs.extend(build.clone());
         let has_setup = !one_in(4);
         let plan = self.invoke(async |_| match has_setup {
             true => instance.command.deploy(why).await,
@@ -166,14 +175,19 @@ impl Site {
                 self.invoke(async |deadline| engine.rewind(&[], deadline).await)
                     .await,
             ),
-            _ => drop(jobs::backfill(&self.world, &instance.backfill, &ledger(version)).await),
+            // As `plan` says: when the deploy has ended.
+            _ => {
+                self.end_old_instances();
+                jobs::backfill(&self.world, &instance.backfill, &ledger(version)).await;
+            }
         }
     }
 
     /// As the manual says: once the deploy has ended, and no delivery from before it is left.
     async fn drop_version(&self, version: u32) {
         let instance = self.newest_instance();
-        self.state.borrow_mut().running = vec![Rc::clone(&instance)];
+        self.end_old_instances();
+        self.state.borrow_mut().dropped.push(version);
         sleep(Duration::from_secs(300)).await;
         self.settle().await;
         let dropped = self
@@ -189,8 +203,13 @@ impl Site {
             .mark_if(matches!(dropped, Some(Ok(_))), "dropped");
     }
 
-    /// The writers have stopped. Lost events may still be delivered, as from a queue.
+    /// The writers have stopped. At times lost events are still delivered, as from a queue.
     async fn restore(&self) {
+        if fastrand::bool() {
+            self.settle().await;
+        }
+        self.has_strays
+            .store(!self.state.borrow().waiting.is_empty(), Relaxed);
         sleep(Duration::from_secs(120)).await;
         let mut state = self.state.borrow_mut();
         let kept = fastrand::usize(..=state.events.len());
