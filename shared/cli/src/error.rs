@@ -16,6 +16,11 @@ impl Error {
         Self::Failed(message.into())
     }
 
+    /// For work that loses nothing by stopping half-way.
+    pub fn interrupted(cause: impl StdError) -> Self {
+        Self::new(format!("{}. It is safe to run again.", Self::from(cause)))
+    }
+
     pub fn from_output(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::BrokenPipe => Self::ClosedPipe,

@@ -191,9 +191,7 @@ pub(crate) fn updated(state: &JobState) -> Timestamp {
 }
 
 pub(crate) async fn is_stale(engine: &Engine, job: &Job) -> Result<bool> {
-    let state = engine.job_state(job).await;
-    let state = state
-        .map_err(|error| Error::new(format!("{}. It is safe to run again.", Error::from(error))))?;
+    let state = engine.job_state(job).await.map_err(Error::interrupted)?;
     Ok(state.is_some_and(|state| Timestamp::now().duration_since(updated(&state)) > STALE))
 }
 

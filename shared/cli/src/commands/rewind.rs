@@ -53,9 +53,7 @@ impl Command {
             found = engine
                 .rewind(&self.streams, Instant::now() + TIME_LIMIT)
                 .await
-                .map_err(|error| {
-                    Error::new(format!("{}. It is safe to run again.", Error::from(error)))
-                })?;
+                .map_err(Error::interrupted)?;
         }
         for Rewound {
             consumer,

@@ -346,7 +346,7 @@ impl Comparison<'_> {
         };
         let details = match self.lineage.get(consumer) {
             None => vec!["it is new, and lacks any events that the log has already".to_owned()],
-            Some(_) => entry.fillable(Some(declared)),
+            Some(_) => entry.describe_fillable(),
         };
         for detail in details {
             self.say(consumer, Verdict::NeedsBackfill, detail)

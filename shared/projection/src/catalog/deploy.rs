@@ -32,14 +32,14 @@ pub struct Version {
     pub unfilled: Vec<String>,
 }
 
-impl Version {
-    fn new(entry: &Entry, build: &Build) -> Self {
+impl From<&Entry> for Version {
+    fn from(entry: &Entry) -> Self {
         Self {
             projection: entry.consumer(),
             state: entry.state,
             windows: entry.holds.or(&entry.spent).windows().to_vec(),
             unfilled: match entry.state {
-                VersionState::Live => entry.fillable(build.get(entry)),
+                VersionState::Live => entry.describe_fillable(),
                 _ => Vec::new(),
             },
         }
@@ -193,7 +193,7 @@ impl Engine {
         // Before there is a catalog, nothing is known but that they have rows.
         Ok(entries
             .filter(|_| others.revision > 0)
-            .map(|it| Version::new(it, &self.catalog.build))
+            .map(Version::from)
             .collect())
     }
 
@@ -255,7 +255,7 @@ impl Engine {
         Ok(reading
             .lineage
             .get(consumer)
-            .and_then(|it| it.unfilled.values().max().copied()))
+            .and_then(|it| it.fillable().map(|(_, since)| since).max()))
     }
 
     /// Records that a backfill which began at `started` has been through every stream.

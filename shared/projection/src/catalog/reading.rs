@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::compare::{compare, stranger};
 use super::record::ROWS;
 use super::{Build, Fact, Permit, inherit};
-use crate::format::catalog::{Catalog, Lineage};
+use crate::format::catalog::{Catalog, Lineage, VersionState};
 use crate::mutex::lock;
 use crate::store::{Item, Key, Written};
 use crate::{Consumer, Engine, Error, ErrorKind};
@@ -36,7 +36,11 @@ pub(crate) struct Reading {
 impl Reading {
     /// When the version last missed deliveries that no backfill has made up for.
     pub(crate) fn unfed_until(&self, consumer: &Consumer) -> Option<Timestamp> {
-        self.lineage.get(consumer)?.unfilled.get(ROWS).copied()
+        let entry = self.lineage.get(consumer)?;
+        let is_out = entry.state != VersionState::Live && !self.lineage.builds.is_empty();
+        is_out
+            .then_some(self.at)
+            .or(entry.unfilled.get(ROWS).copied())
     }
 }
 
@@ -127,7 +131,7 @@ impl CatalogCache {
         if is_new && is_bearable() {
             lineage.deploy(build, false, *at);
         } else if stranger(others, lineage, build).is_none() || is_bearable() {
-            lineage.add(build, *at);
+            lineage.add(build);
         }
     }
 }

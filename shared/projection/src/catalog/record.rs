@@ -17,6 +17,8 @@ const MAX_BUILDS: usize = 100;
 pub(crate) const ROWS: &str = "rows";
 pub(crate) const INDEX: &str = "index ";
 const SOURCE: &str = "source ";
+/// Stands for the time of a source that the deployed build lacks.
+const PUT_ASIDE: Timestamp = Timestamp::MAX;
 
 /// What must be in the catalog before an engine may act on it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -183,7 +185,7 @@ impl Lineage {
 
     /// Adds what any build may, deployed or not. It takes nothing from another build, so two that
     /// run side by side cannot undo each other's writes.
-    pub(crate) fn add(&mut self, build: &Build, now: Timestamp) {
+    pub(crate) fn add(&mut self, build: &Build) {
         let has_history = !self.builds.is_empty();
         for declared in &build.versions {
             let consumer = &declared.consumer;
@@ -208,7 +210,9 @@ impl Lineage {
             for (entity_type, event_type) in declared.types() {
                 let facts = entry.sources.entry(entity_type.clone()).or_default();
                 if facts.folded.is_empty() && !is_new && has_history {
-                    entry.unfilled.insert(format!("{SOURCE}{entity_type}"), now);
+                    entry
+                        .unfilled
+                        .insert(format!("{SOURCE}{entity_type}"), PUT_ASIDE);
                 }
                 if !facts.has_passed_over(event_type) || build.accepts_missing(consumer, event_type)
                 {
@@ -227,10 +231,10 @@ impl Lineage {
     pub(crate) fn deploy(&mut self, build: &Build, by_setup: bool, now: Timestamp) {
         if self.is_current(build) {
             self.by_setup |= by_setup;
-            return self.add(build, now);
+            return self.add(build);
         }
         let has_history = !self.builds.is_empty();
-        self.add(build, now);
+        self.add(build);
         for declared in &build.versions {
             self.take_window(build, declared, now);
         }
@@ -315,13 +319,6 @@ impl Lineage {
     }
 }
 
-impl Declared {
-    fn can_fill(&self, what: &str) -> bool {
-        what.strip_prefix(SOURCE)
-            .is_none_or(|it| self.sources.contains_key(it))
-    }
-}
-
 impl Entry {
     fn redeclare(&mut self, build: &Build, declared: &Declared, has_history: bool, now: Timestamp) {
         let consumer = &declared.consumer;
@@ -345,17 +342,14 @@ impl Entry {
                 }
             }
         }
-        // A source that a rollback has only put aside is still not full when it comes back.
         self.unfilled.retain(|what, _| {
-            match (what.strip_prefix(INDEX), what.strip_prefix(SOURCE)) {
-                (Some(index), _) => declared.indexes.contains_key(index),
-                (_, Some(source)) => self
-                    .sources
-                    .get(source)
-                    .is_some_and(|it| !it.folded.is_empty()),
-                _ => true,
-            }
+            what.strip_prefix(INDEX)
+                .is_none_or(|it| declared.indexes.contains_key(it))
         });
+        for since in self.unfilled.values_mut().filter(|it| **it == PUT_ASIDE) {
+            *since = now;
+        }
+        self.put_aside(declared);
         if build.accepts(consumer, Risk::LostAttributes) {
             self.fields.clone_from(&declared.fields);
         }
@@ -371,35 +365,37 @@ impl Entry {
         (self.from_queue, self.indexes) = (declared.from_queue, declared.indexes.clone());
     }
 
-    /// What a backfill with `declared` would fill, in words.
-    pub(super) fn fillable(&self, declared: Option<&Declared>) -> Vec<String> {
-        let describe = |what: &String| match what.split_once(' ') {
+    /// What waits for a backfill with the deployed build, and since when.
+    pub(super) fn fillable(&self) -> impl Iterator<Item = (&String, Timestamp)> {
+        let unfilled = self.unfilled.iter().map(|(what, since)| (what, *since));
+        unfilled.filter(|(_, since)| *since != PUT_ASIDE)
+    }
+
+    pub(super) fn describe_fillable(&self) -> Vec<String> {
+        let describe = |(what, _): (&String, _)| match what.split_once(' ') {
             Some((kind, name)) => format!("the {kind} {name:?} is not yet full"),
             None => "it may lack events from before it was deployed".to_owned(),
         };
-        let is_fillable = |what: &&String| declared.is_none_or(|it| it.can_fill(what));
-        self.unfilled
-            .keys()
-            .filter(is_fillable)
-            .map(describe)
-            .collect()
+        self.fillable().map(describe).collect()
     }
 
     /// A backfill with `declared`, which began at `started`, has been through every stream.
     pub(super) fn mark_filled(&mut self, declared: &Declared, started: Timestamp) {
-        if let Some(&since) = self.unfilled.get(ROWS) {
-            for (entity_type, _) in self
-                .sources
-                .iter()
-                .filter(|(name, it)| !it.folded.is_empty() && !declared.sources.contains_key(*name))
-            {
-                self.unfilled
-                    .entry(format!("{SOURCE}{entity_type}"))
-                    .or_insert(since);
+        self.put_aside(declared);
+        self.unfilled.retain(|_, since| *since > started);
+    }
+
+    /// No backfill with `declared` fills a source that it lacks, so that one waits for its return.
+    fn put_aside(&mut self, declared: &Declared) {
+        for (entity_type, facts) in &self.sources {
+            let what = format!("{SOURCE}{entity_type}");
+            let is_unfilled = self.unfilled.contains_key(ROWS) || self.unfilled.contains_key(&what);
+            if facts.folded.is_empty() {
+                self.unfilled.remove(&what);
+            } else if is_unfilled && !declared.sources.contains_key(entity_type) {
+                self.unfilled.insert(what, PUT_ASIDE);
             }
         }
-        self.unfilled
-            .retain(|what, since| *since > started || !declared.can_fill(what));
     }
 
     /// Its rows are about to be deleted, and with them all that kept it from causing its effects again.

@@ -196,10 +196,13 @@ impl Pass<'_> {
             let (engine, stream) = (self.engine, &moved.stream);
             let mut is_rewound = moved.restores.rewound.is_some();
             if !is_rewound && moved.at > lane.at {
-                is_rewound = match moved.marks.list.last() {
-                    Some(mark) => engine.has_lost(stream, mark).await?,
-                    None => moved.at > moved.target && engine.log().head(stream).await? < moved.at,
-                };
+                let marks = &moved.marks.list;
+                is_rewound = marks.is_empty()
+                    && moved.at > moved.target
+                    && engine.log().head(stream).await? < moved.at;
+                for mark in marks {
+                    is_rewound = is_rewound || engine.has_lost(stream, mark).await?;
+                }
                 if is_rewound {
                     engine
                         .write(moved.restores.flag(

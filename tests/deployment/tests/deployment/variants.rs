@@ -24,6 +24,7 @@ fn choices() -> impl Iterator<Item = (&'static str, &'static str)> {
         ("ProjectorFeed", "queue"),
         ("PublishInOrder", "false"),
         ("Monitoring", "false"),
+        ("DeletionProtection", "true"),
     ])
 }
 
@@ -234,5 +235,20 @@ fn the_outputs_tell_the_command_line_what_the_functions_were_told() {
             outputs["BackfillStateMachineArn"],
             Some("BackfillStateMachine")
         );
+    }
+}
+
+#[test]
+fn both_tables_can_be_restored_and_on_request_not_deleted() {
+    for (chosen, is_protected) in [(&[][..], false), (&[("DeletionProtection", "true")], true)] {
+        let stack = Template::written().with(chosen).unwrap();
+        for table in ["EventsTable", "ViewsTable"] {
+            let properties = &stack.body["Resources"][table]["Properties"];
+            assert_eq!(properties["DeletionProtectionEnabled"], is_protected);
+            assert_eq!(
+                properties["PointInTimeRecoverySpecification"]["PointInTimeRecoveryEnabled"],
+                true
+            );
+        }
     }
 }

@@ -117,7 +117,11 @@ async fn cost(work: &str, (streams, each): (usize, i64)) -> String {
             .map(|at| item(order, at, &format!("{order}-{at}")))
             .collect()
     };
-    let first: Vec<Vec<Event>> = orders.iter().map(|order| vec![placed(order)]).collect();
+    let mut first: Vec<Vec<Event>> = orders.iter().map(|order| vec![placed(order)]).collect();
+    // A version's very first effect is also recorded in the catalog.
+    first.extend(
+        (work == "open-orders").then(|| vec![placed("earlier"), item("earlier", 2, "mug")]),
+    );
     let mut cost = String::new();
     for commits in [first, orders.iter().map(items).collect()] {
         for events in &commits {

@@ -2,7 +2,7 @@ mod remote;
 
 use std::time::Duration;
 
-use foldstream_projection::{Application, Consumer, Engine, Job, Totals};
+use foldstream_projection::{Application, Consumer, Engine, ErrorKind, Job, Totals};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -58,7 +58,13 @@ impl Command {
         let remote = self.remote.then(|| Remote::new(&wiring)).transpose()?;
         let engine = wiring.engine(application).await?;
         if !self.dry_run {
-            engine.check_build().await?;
+            engine
+                .check_build()
+                .await
+                .map_err(|error| match error.kind() {
+                    ErrorKind::WrongBuild => error.into(),
+                    _ => Error::interrupted(error),
+                })?;
             self.ask(&engine, &consumer).await?;
             // The count's parked streams are not real.
             journal.take().for_each(drop);
