@@ -33,7 +33,18 @@ pub(crate) fn describe_unfilled(version: &Version) -> Option<String> {
     })
 }
 
+pub(crate) fn describe_foreign(found: &[Rewound]) -> Option<String> {
+    let Rewound {
+        consumer, stream, ..
+    } = found.iter().find(|it| it.is_foreign)?;
+    Some(format!(
+        "the log has none of the streams of {consumer}, such as {:?}; if it is the right log, give `rewind` their ids",
+        stream.as_str()
+    ))
+}
+
 pub(crate) fn describe_rewound(found: &[Rewound]) -> Option<String> {
+    let found: Vec<_> = found.iter().filter(|it| !it.is_foreign).collect();
     let Rewound {
         consumer,
         stream,

@@ -43,7 +43,7 @@ pub struct Application {
     pub(crate) group: Option<Arc<Group>>,
     pub(crate) settings: Settings,
     pub(crate) accepted: BTreeSet<(String, Risk)>,
-    pub(crate) shares_table: bool,
+    pub(crate) shared_as: Option<String>,
 }
 
 impl Application {
@@ -106,9 +106,9 @@ impl Application {
     }
 
     /// Lets this application start on a views table that another one uses. Their projections need
-    /// different names.
-    pub fn share_views_table(mut self) -> Self {
-        self.shares_table = true;
+    /// different names. `name` must stay: the catalog knows the application's later builds by it.
+    pub fn share_views_table(mut self, name: impl Into<String>) -> Self {
+        self.shared_as = Some(name.into());
         self
     }
 

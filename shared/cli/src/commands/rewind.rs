@@ -6,12 +6,12 @@ use foldstream_projection::{Application, Rewound};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::arguments;
 use crate::consent::Consent;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::output::{self, count};
 use crate::progress::Progress;
+use crate::{arguments, versions};
 
 /// For the log's new events. The sweep handles those that are left.
 const TIME_LIMIT: Duration = Duration::from_secs(3_600);
@@ -44,6 +44,13 @@ impl Command {
             let _progress = Progress::start("Comparing checkpoints with the log");
             engine.rewound(&self.streams, usize::MAX).await?
         };
+        let foreign: Vec<_> = found.extract_if(.., |it| it.is_foreign).collect();
+        if let Some(doubt) = versions::describe_foreign(&foreign) {
+            match found.is_empty() {
+                true => return Err(Error::new(doubt)),
+                false => output::note(format_args!("note: {doubt}")),
+            }
+        }
         if !found.is_empty() && !dry_run {
             self.consent.ask(format_args!(
                 "forget the events that the log has lost, in {}",

@@ -205,7 +205,7 @@ impl Standing {
         if !self.parked.is_empty()
             || self.parked_effects > 0
             || backfill == "stopped"
-            || !self.rewound.is_empty()
+            || self.rewound.iter().any(|it| !it.is_foreign)
         {
             "stuck"
         } else if self.lagging > 0
@@ -238,6 +238,7 @@ impl Standing {
             lines.extend(versions::describe_unfilled(version));
         }
         lines.extend(versions::describe_rewound(&self.rewound));
+        lines.extend(versions::describe_foreign(&self.rewound));
         if let Some(state) = &self.backfill {
             let (word, when) = (self.backfill_state(now), ago(job::updated(state)));
             lines.push(format!(

@@ -35,11 +35,13 @@ fn concerns<'a>(
     events: &[Arc<SharedEvent>],
 ) -> (Vec<(&'a Entry, Events)>, BTreeSet<Fact>) {
     let (mut owed, mut facts) = (Vec::new(), BTreeSet::new());
-    let absent = reading
-        .lineage
-        .versions
-        .iter()
-        .filter(|it| build.get(it).is_none());
+    // A build that is refused as another application's may yet have replaced that one's functions.
+    let is_stranger = reading.lineage.versions.is_empty() && !build.versions.is_empty();
+    let replaced = reading.others.applications.iter().filter(|_| is_stranger);
+    let entries = replaced
+        .chain([&reading.lineage])
+        .flat_map(|it| &it.versions);
+    let absent = entries.filter(|it| build.get(it).is_none());
     for entry in absent.filter(|it| it.from_queue == (feed == Feed::Subscriber)) {
         let is_waived = entry.waived || build.accepts(&entry.consumer(), Risk::Removal);
         let is_owed = |it: &Arc<SharedEvent>| {
@@ -55,7 +57,7 @@ fn concerns<'a>(
             .unfilled
             .get(ROWS)
             .is_some_and(|since| *since >= reading.at);
-        if is_missed && entry.state == VersionState::Live && !is_recorded {
+        if is_missed && !is_stranger && entry.state == VersionState::Live && !is_recorded {
             facts.insert(Fact::Missed(entry.consumer()));
         }
         if !own.is_empty() {

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::Times;
 use crate::definition::Definition;
-use crate::format::catalog::{ANY_TYPE, Entry, Layout};
+use crate::format::catalog::{ANY_TYPE, Entry, Layout, Lineage};
 use crate::format::{keys, row};
 use crate::{Application, Consumer, Feed, Placement};
 
@@ -34,7 +34,7 @@ pub(crate) struct Build {
     accepted: BTreeSet<(String, Risk)>,
     /// For counting what a refused change would do, on a dry run.
     pub(crate) accepts_all: bool,
-    pub(crate) shares_table: bool,
+    pub(crate) shared_as: Option<String>,
 }
 
 pub(crate) struct Declared {
@@ -136,7 +136,7 @@ impl Build {
             versions,
             accepted: application.accepted.clone(),
             accepts_all: false,
-            shares_table: application.shares_table,
+            shared_as: application.shared_as.clone(),
         }
     }
 
@@ -150,8 +150,13 @@ impl Build {
         versions.map(|it| it.window.clone()).collect()
     }
 
+    pub(crate) fn is_of(&self, lineage: &Lineage) -> bool {
+        (self.shared_as.is_some() && self.shared_as == lineage.name)
+            || lineage.versions.iter().any(|it| self.knows(it))
+    }
+
     /// Whether it has a projection of this entry's name, or speaks of the entry in an acceptance.
-    pub(crate) fn knows(&self, entry: &Entry) -> bool {
+    fn knows(&self, entry: &Entry) -> bool {
         let subject = entry.consumer().to_string();
         self.versions.iter().any(|it| it.name == entry.name)
             || self.accepted.iter().any(|(it, _)| *it == subject)

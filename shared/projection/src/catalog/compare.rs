@@ -140,22 +140,11 @@ pub(crate) fn stranger<'a>(
     lineage: &Lineage,
     build: &Build,
 ) -> Option<&'a Entry> {
-    let is_stranger = lineage.versions.is_empty() && !build.shares_table && !build.accepts_all;
+    let is_stranger =
+        lineage.versions.is_empty() && build.shared_as.is_none() && !build.accepts_all;
     let entries = others.applications.iter().flat_map(|it| &it.versions);
     let live = entries.filter(|it| is_stranger && it.state == VersionState::Live);
-    live.max_by_key(|it| takes_over_effects(build, it))
-}
-
-/// Whether the build looks like `entry` under a new name, and would cause its effects again.
-fn takes_over_effects(build: &Build, entry: &Entry) -> bool {
-    let overlaps = |it: &Declared| {
-        !it.window.and(&entry.holds).is_empty()
-            && it
-                .sources
-                .keys()
-                .any(|name| entry.sources.contains_key(name))
-    };
-    build.versions.iter().any(overlaps)
+    live.max_by_key(|it| !it.holds.is_empty())
 }
 
 struct Comparison<'a> {
@@ -199,13 +188,13 @@ impl Comparison<'_> {
 
     fn stranger(&mut self, others: &Catalog) {
         if let Some(entry) = stranger(others, self.lineage, self.build) {
-            let is_bearable = !takes_over_effects(self.build, entry);
+            let is_bearable = entry.holds.is_empty();
             let detail =
                 "it is deployed here, and this build has none of that application's projections";
             self.say(&entry.consumer(), Verdict::Refused, detail)
                 .remedy("check that this is the right program and the right stack")
                 .or_accept("to replace that application", Risk::Removal)
-                .remedy("to run beside it, add `.share_views_table()`")
+                .remedy("to run beside it, add `.share_views_table(\"NAME\")`")
                 .is_bearable = is_bearable;
         }
     }
@@ -215,11 +204,12 @@ impl Comparison<'_> {
         let layout = lineage.get(consumer).and_then(|it| it.layout.as_ref());
         let twin = earlier
             .iter()
+            .filter(|it| it.name == declared.name)
             .find(|it| it.layout.adopted.is_some() && it.layout.adopted == declared.layout.adopted);
         let twin = twin
             .filter(|_| layout.is_none())
             .map(|it| it.consumer.clone());
-        let (detail, remedy) = match lineage.rival_for_rows(declared).map(Entry::consumer).or(twin) {
+        let (detail, remedy) = match lineage.rival_for_rows(declared, self.build).map(Entry::consumer).or(twin) {
             Some(rival) => (
                 format!("it adopts the rows that {rival} keeps, so each would take the other's work for its own"),
                 "give it rows of its own: other keys, another table, or no `.adopt(..)`",

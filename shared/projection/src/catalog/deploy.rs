@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::compare::{compare, stranger};
 use super::{Acceptance, Build, Plan, Reading, Risk, Times};
-use crate::format::catalog::{Entry, VersionState};
+use crate::format::catalog::{Entry, Found, VersionState};
 use crate::{Consumer, EffectWindow, Engine, Error, ErrorKind};
 
 /// Why a build is being deployed.
@@ -64,10 +64,18 @@ impl Reading {
         if lineage.is_current(build) {
             return Ok(());
         }
-        if let Some(entry) = stranger(others, lineage, build) {
+        let is_unknown = lineage.versions.is_empty() && build.shared_as.is_none();
+        let found = others
+            .found
+            .first()
+            .filter(|_| is_unknown)
+            .map(Found::consumer);
+        if let Some(other) = stranger(others, lineage, build)
+            .map(Entry::consumer)
+            .or(found)
+        {
             return Err(wrong_build(format_args!(
-                "this program is another application's: the views table has {}, and none of this program's projections",
-                entry.consumer()
+                "this program is another application's: the views table has {other}, and none of this program's projections"
             )));
         }
         if lineage.has_seen(build) {
@@ -79,6 +87,11 @@ impl Reading {
             let (projection, detail) = (&refusal.projection, &refusal.detail);
             return Err(wrong_build(format_args!(
                 "this build is not deployed, and would be refused ({projection}: {detail}). See `plan`"
+            )));
+        }
+        if lineage.by_setup && lineage.would_be_overtaken(build) {
+            return Err(wrong_build(format_args!(
+                "this build is not deployed, and the functions could not go on from its work. {WAY_OUT}"
             )));
         }
         // Without `setup`, the catalog hears of a deploy only with the next delivery.
@@ -112,12 +125,7 @@ impl Reading {
             .applications
             .iter()
             .any(|it| it.get(consumer).is_some());
-        let is_found = others.found.iter().any(|it| {
-            Consumer::Projection {
-                name: it.name.clone(),
-                version: it.version,
-            } == *consumer
-        });
+        let is_found = others.found.iter().any(|it| it.consumer() == *consumer);
         match is_listed || (is_found && lineage.versions.is_empty()) {
             true => Err(wrong_build(format_args!(
                 "{consumer} is another application's. If this one has replaced it, add `{}` and run `setup`",
@@ -232,12 +240,10 @@ impl Engine {
                 .get_mut(consumer)
                 .into_iter()
                 .for_each(|it| it.mark_dropped(reading.at));
-            reading.others.found.retain(|it| {
-                Consumer::Projection {
-                    name: it.name.clone(),
-                    version: it.version,
-                } != *consumer
-            });
+            reading.others.found.retain(|it| it.consumer() != *consumer);
+            if reading.lineage.builds.is_empty() {
+                reading.lineage.add(build);
+            }
             Ok((
                 (),
                 reading.others.revision > 0 || !reading.lineage.versions.is_empty(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::build::Declared;
-use crate::format::catalog::Found;
+use crate::format::catalog::{Catalog, Found};
 use crate::format::row::{self, Row};
 use crate::format::{Fields, keys};
 use crate::store::{Item, Scan};
@@ -16,7 +16,37 @@ pub(super) const PAGES_FOR_A_COMMAND: usize = 50;
 const ITEMS_PER_PAGE: usize = 1_000;
 
 impl Engine {
-    pub(super) async fn find_versions(&self, pages: usize) -> Result<Vec<Found>, Error> {
+    pub(super) async fn find_versions(
+        &self,
+        catalog: &mut Catalog,
+        pages: usize,
+    ) -> Result<(), Error> {
+        let found = self.scan_for_versions(pages).await;
+        catalog.unscanned = found.as_ref().is_err_and(Error::is_denied);
+        catalog.found = match found {
+            Err(error) if error.is_denied() => {
+                tracing::warn!(%error, "this build's versions are taken to be the ones that have run");
+                let presumed = |it: &Declared| Found {
+                    name: it.name.clone(),
+                    version: it.version,
+                    ..Found::default()
+                };
+                self.catalog.build.versions.iter().map(presumed).collect()
+            }
+            found => found?,
+        };
+        let listed: Vec<_> = catalog
+            .applications
+            .iter()
+            .flat_map(|it| &it.versions)
+            .collect();
+        catalog
+            .found
+            .retain(|found| listed.iter().all(|it| it.name != found.name));
+        Ok(())
+    }
+
+    async fn scan_for_versions(&self, pages: usize) -> Result<Vec<Found>, Error> {
         let mut found = BTreeMap::new();
         for table in std::iter::once(None).chain(self.outbox_table.clone().map(Some)) {
             let mut scan = Some(Scan {
@@ -24,22 +54,8 @@ impl Engine {
                 ..Scan::new(ITEMS_PER_PAGE)
             });
             for _ in 0..pages {
-                match self.scan_page(&mut scan).await {
-                    Ok(items) => items
-                        .into_iter()
-                        .flatten()
-                        .for_each(|item| self.take_note(item, &mut found)),
-                    Err(error) if error.is_denied() => {
-                        tracing::warn!(%error, "the catalog starts with this build's versions alone");
-                        let presumed = |it: &Declared| Found {
-                            name: it.name.clone(),
-                            version: it.version,
-                            ..Found::default()
-                        };
-                        return Ok(self.catalog.build.versions.iter().map(presumed).collect());
-                    }
-                    Err(error) => return Err(error),
-                }
+                let items = self.scan_page(&mut scan).await?.into_iter().flatten();
+                items.for_each(|item| self.take_note(item, &mut found));
             }
         }
         Ok(found.into_values().collect())

@@ -56,7 +56,7 @@ impl<'a> Permit<'a> {
         } = self.reading;
         let Some(entry) = self.entry.filter(|it| it.layout.is_some()) else {
             let rival = lineage
-                .rival_for_rows(self.declared)
+                .rival_for_rows(self.declared, self.build)
                 .map(|it| format!("it adopts the rows that {} keeps", it.consumer()));
             let other = || {
                 stranger(others, lineage, self.build).map(|it| {
@@ -149,6 +149,12 @@ impl<'a> Permit<'a> {
     /// Whether some build of this version has a field of this name.
     pub(crate) fn knows_field(&self, name: &str) -> bool {
         self.entry.is_some_and(|it| it.fields.contains(name))
+    }
+
+    /// Whether the application has given this field up.
+    pub(crate) fn has_erased(&self, name: &str) -> bool {
+        self.entry
+            .is_some_and(|it| it.erased.contains(name) && !it.fields.contains(name))
     }
 
     fn is_waived(&self, entry: &Entry) -> bool {

@@ -122,7 +122,9 @@ impl CatalogCache {
         }: &mut Reading,
     ) {
         let build = &self.build;
-        let is_new = self.is_deployed.load(Relaxed) && !lineage.has_seen(build);
+        let is_new = self.is_deployed.load(Relaxed)
+            && !lineage.has_seen(build)
+            && !lineage.has_as_part(build);
         let is_bearable = || {
             compare(others, lineage, build, *at)
                 .refusals()
@@ -285,8 +287,14 @@ impl Engine {
         };
         let stored = item.map(Catalog::decode).transpose()?.unwrap_or_default();
         let mut others = stored.clone();
-        if stored.revision == 0 {
-            others.found = self.find_versions(pages).await?;
+        let is_known = stored
+            .applications
+            .iter()
+            .any(|it| self.catalog.build.is_of(it));
+        if stored.revision == 0
+            || (stored.unscanned && (!is_known || pages == inherit::PAGES_FOR_A_COMMAND))
+        {
+            self.find_versions(&mut others, pages).await?;
         }
         let lineage = others.take_lineage(&self.catalog.build, at);
         Ok((

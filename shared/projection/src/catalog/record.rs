@@ -4,8 +4,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::build::{Build, Declared};
 use super::{Risk, Times};
-use crate::Consumer;
 use crate::format::catalog::{Catalog, Entry, Found, Lineage, VersionState};
+use crate::{Consumer, EffectWindow};
 
 /// After this long no engine acts on an earlier reading of the catalog any more, even one whose
 /// clock is half a minute off. So time that is this far ahead can change hands safely.
@@ -39,7 +39,7 @@ pub(crate) fn handover(now: Timestamp) -> Timestamp {
 impl Catalog {
     /// Takes out the build's own application: all that it has a name of, and what was found of its names.
     pub(crate) fn take_lineage(&mut self, build: &Build, now: Timestamp) -> Lineage {
-        let is_own = |it: &mut Lineage| it.versions.iter().any(|entry| build.knows(entry));
+        let is_own = |it: &mut Lineage| build.is_of(it);
         let mut parts: Vec<_> = self.applications.extract_if(.., is_own).collect();
         // Another that it only names in an acceptance is the one that it replaces.
         parts.sort_by_key(|it| it.versions.iter().any(|entry| build.get(entry).is_some()));
@@ -47,6 +47,7 @@ impl Catalog {
         lineage
             .versions
             .extend(parts.into_iter().flat_map(|it| it.versions));
+        lineage.name = build.shared_as.clone().or(lineage.name);
         let is_named = |it: &mut Found| build.versions.iter().any(|own| own.name == it.name);
         let found: Vec<_> = self.found.extract_if(.., is_named).collect();
         lineage
@@ -102,8 +103,12 @@ fn inherited(found: &Found, all: &[Found], build: &Build, now: Timestamp) -> Ent
                 .insert(event_type.clone());
         }
         entry.from_queue = successor.from_queue;
-        // Checkpoints here, and rows elsewhere: it had adopted them.
-        if !is_deployed && found.has_checkpoints && !found.has_rows && successor.layout.per_stream {
+        // Checkpoints or effects here, and rows elsewhere: it had adopted them.
+        if !is_deployed
+            && !found.has_rows
+            && found.has_checkpoints == successor.layout.per_stream
+            && successor.layout.adopted.is_some()
+        {
             entry.layout = Some(successor.layout.clone());
         }
     }
@@ -121,7 +126,11 @@ fn inherited(found: &Found, all: &[Found], build: &Build, now: Timestamp) -> Ent
             .or(Some(Timestamp::UNIX_EPOCH))
             .filter(|_| !is_deployed))
         .and_then(|it| it.checked_add(SignedDuration::from_secs(1)).ok());
-        entry.holds = start.max(seen).map(Times::until).unwrap_or_default();
+        entry.holds = match (start, is_deployed) {
+            // Nothing says that its window had an end.
+            (None, false) => Some(EffectWindow::ALL).into(),
+            _ => start.max(seen).map(Times::until).unwrap_or_default(),
+        };
     }
     match is_deployed && !entry.holds.contains(Some(now)) {
         true => entry.retired = Some(now),
@@ -133,6 +142,38 @@ fn inherited(found: &Found, all: &[Found], build: &Build, now: Timestamp) -> Ent
 impl Lineage {
     pub(crate) fn is_current(&self, build: &Build) -> bool {
         self.builds.last() == Some(&build.fingerprint)
+    }
+
+    /// Whether the build is one function's share of the application that `setup` has recorded.
+    pub(crate) fn has_as_part(&self, build: &Build) -> bool {
+        let live = self
+            .versions
+            .iter()
+            .filter(|it| it.state == VersionState::Live);
+        let (own, others): (Vec<_>, Vec<_>) = live.partition(|it| build.get(it).is_some());
+        let has_other_feed =
+            |other: &&Entry| own.iter().all(|it| it.from_queue != other.from_queue);
+        self.by_setup
+            && own.len() == build.versions.len()
+            && !others.is_empty()
+            && others.iter().all(has_other_feed)
+    }
+
+    /// Whether the deployed functions would park events once this build's facts were added.
+    pub(crate) fn would_be_overtaken(&self, build: &Build) -> bool {
+        let mut after = self.clone();
+        after.add(build);
+        after
+            .versions
+            .iter()
+            .any(|new| match self.get(&new.consumer()) {
+                Some(old) if old.state == VersionState::Live => {
+                    (&old.sources, &old.fields, &old.holds)
+                        != (&new.sources, &new.fields, &new.holds)
+                }
+                Some(old) => old.holds != new.holds,
+                None => !new.holds.is_empty(),
+            })
     }
 
     pub(crate) fn has_seen(&self, build: &Build) -> bool {
@@ -169,7 +210,7 @@ impl Lineage {
     }
 
     /// The version that has been keeping the adopted rows which `declared` wants.
-    pub(crate) fn rival_for_rows(&self, declared: &Declared) -> Option<&Entry> {
+    pub(crate) fn rival_for_rows(&self, declared: &Declared, build: &Build) -> Option<&Entry> {
         let place = declared.layout.adopted.as_ref()?;
         let has_them = |it: &&Entry| {
             it.layout
@@ -179,7 +220,8 @@ impl Lineage {
         let mut keepers = self.versions.iter().filter(has_them);
         match keepers.clone().any(|it| it.is(&declared.consumer)) {
             true => None,
-            false => keepers.next_back(),
+            // Two projections of one build may well make their keys alike, from other ids.
+            false => keepers.rfind(|it| it.name == declared.name || build.get(it).is_none()),
         }
     }
 
@@ -189,7 +231,8 @@ impl Lineage {
         let has_history = !self.builds.is_empty();
         for declared in &build.versions {
             let consumer = &declared.consumer;
-            if self.rival_for_rows(declared).is_some() && !build.accepts(consumer, Risk::ReusedRows)
+            if self.rival_for_rows(declared, build).is_some()
+                && !build.accepts(consumer, Risk::ReusedRows)
             {
                 continue;
             }
@@ -351,6 +394,8 @@ impl Entry {
         }
         self.put_aside(declared);
         if build.accepts(consumer, Risk::LostAttributes) {
+            self.erased
+                .extend(self.fields.difference(&declared.fields).cloned());
             self.fields.clone_from(&declared.fields);
         }
         if build.accepts(consumer, Risk::ReusedRows) {

@@ -74,7 +74,13 @@ pub(super) fn check_attributes(rules: &Rules<'_>, row: &Row) -> Result<(), Strin
             .filter(|name| permit.knows_field(name))
             .min()
     };
-    match row.audit.unknown.as_ref().or_else(field) {
+    match row
+        .audit
+        .unknown
+        .iter()
+        .find(|it| !permit.has_erased(it))
+        .or_else(field)
+    {
         None => Ok(()),
         Some(name) => Err(format!(
             "row {:?} holds data in attribute {:?} that this build does not know; deploy the build that wrote it, or add `{}` to erase it",

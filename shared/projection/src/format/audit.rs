@@ -8,12 +8,20 @@ use crate::store::{AttributeValue, Item};
 /// engine writes has it, so any further attribute there is the work of another build.
 pub(crate) const KEPT: &str = "_kept";
 
+/// The names of the attributes that the writer itself would not get back from the row's value.
+pub(crate) const VOLATILE: &str = "_volatile";
+
+pub(super) fn names(list: Option<&AttributeValue>) -> Vec<String> {
+    let names = list.cloned().map(serde_dynamo::from_attribute_value);
+    names.and_then(Result::ok).unwrap_or_default()
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Audit {
     /// Attributes that nothing here knows, and that no event is known to change.
     pub(crate) kept: Item,
-    /// An attribute that another build wrote, or that holds something which it wrote.
-    pub(crate) unknown: Option<String>,
+    /// Attributes that another build wrote, or that hold something which it wrote.
+    pub(crate) unknown: BTreeSet<String>,
     /// Index keys and shaped attributes that are not what this build gives the row.
     pub(crate) stale: BTreeSet<String>,
 }
@@ -72,8 +80,13 @@ impl Audit {
                 }
             }
         }
-        audit.unknown = unknown.pop_first();
-        audit
+        Self { unknown, ..audit }
+    }
+
+    pub(super) fn exempt(&mut self, name: &str) {
+        self.kept.remove(name);
+        self.unknown.remove(name);
+        self.stale.remove(name);
     }
 }
 

@@ -25,6 +25,9 @@ pub(crate) struct Catalog {
     pub(crate) applications: Vec<Lineage>,
     /// Versions that ran before the table had a catalog, and whose name no build has brought since.
     pub(crate) found: Vec<Found>,
+    /// Nobody who was allowed to has looked for such versions yet.
+    #[serde(default)]
+    pub(crate) unscanned: bool,
     #[serde(flatten)]
     later: Later,
 }
@@ -33,6 +36,8 @@ pub(crate) struct Catalog {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Lineage {
+    /// The name under which it shares the table, if it does.
+    pub(crate) name: Option<String>,
     /// The fingerprints of those that were deployed. The last is the current one.
     pub(crate) builds: Vec<String>,
     /// `setup` recorded the current one. Otherwise a function did, on a delivery.
@@ -73,6 +78,8 @@ pub(crate) struct Entry {
     pub(crate) sources: BTreeMap<String, SourceFacts>,
     /// The row's fields, as far as its type tells them.
     pub(crate) fields: BTreeSet<String>,
+    /// Fields that were given up, and that rows may still hold.
+    pub(crate) erased: BTreeSet<String>,
     /// The deployed build's, by name, each with its slot.
     pub(crate) indexes: BTreeMap<String, String>,
     /// What only a backfill that starts after the given time makes whole.
@@ -170,6 +177,15 @@ impl Entry {
 
     pub(crate) fn is(&self, consumer: &Consumer) -> bool {
         matches!(consumer, Consumer::Projection { name, version } if *name == self.name && *version == self.version)
+    }
+}
+
+impl Found {
+    pub(crate) fn consumer(&self) -> Consumer {
+        Consumer::Projection {
+            name: self.name.clone(),
+            version: self.version,
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldstream_log::{EntityId, Sequence};
 use jiff::Timestamp;
 
-use super::audit::{Audit, Encoded, KEPT};
+use super::audit::{self, Audit, Encoded, KEPT, VOLATILE};
 use super::marks::{MARKS, Marks};
 use super::outbox::Head;
 use super::{Fields, keys, number, text, time, unchanged};
@@ -158,6 +158,7 @@ pub(crate) fn is_bookkeeping(name: &str) -> bool {
         EXPIRES,
         MARKS,
         KEPT,
+        VOLATILE,
     ];
     names.contains(&name) || name.starts_with("_index")
 }
@@ -219,10 +220,14 @@ impl Row {
         item: Option<Item>,
     ) -> Self {
         let mut row = Self::decode(definition, key, location, item.clone());
-        let (Some(mut stored), Ok(Some(_)), Ok(fresh)) =
-            (item, &row.value, row.encoded(definition, true))
-        else {
-            return row;
+        item.into_iter()
+            .for_each(|it| row.audit_against(definition, it));
+        row
+    }
+
+    fn audit_against(&mut self, definition: &Definition, mut stored: Item) {
+        let (Ok(Some(_)), Ok(fresh)) = (&self.value, self.encoded(definition, true)) else {
+            return;
         };
         let named = definition
             .sources
@@ -230,8 +235,9 @@ impl Row {
             .filter_map(|it| it.checkpoint.as_ref());
         let mut own: BTreeSet<&str> = named.flat_map(|it| [&*it.sequence, &*it.stream]).collect();
         own.extend([revision_name(definition), map_name(definition).0]);
-        own.extend(row.location.parts().map(|(name, _)| &**name));
+        own.extend(self.location.parts().map(|(name, _)| &**name));
         let listed = stored.remove(KEPT);
+        let volatile = audit::names(stored.get(VOLATILE));
         stored.retain(|name, _| {
             !own.contains(&**name) && (name.starts_with("_index") || !is_reserved(definition, name))
         });
@@ -247,8 +253,8 @@ impl Row {
             definition.adoption.is_some(),
         );
         audit.stale.retain(|name| !own.contains(&**name));
-        row.audit = audit;
-        row
+        volatile.iter().for_each(|name| audit.exempt(name));
+        self.audit = audit;
     }
 
     fn read_bookkeeping(
@@ -409,26 +415,56 @@ impl Row {
                 Condition::Equal(EXPIRES.into(), number(expires)),
             ]);
         }
-        let item = self.encode(definition)?;
+        let mut item = self.encode(definition)?;
         self.audit.stale.clear();
-        if !is_tombstone {
-            self.read_back(definition, item.clone())?;
+        if !is_tombstone && self.read_back(definition, &mut item).is_err() {
+            self.forget_aliases(definition)?;
+            item = self.encode(definition)?;
+            self.read_back(definition, &mut item)?;
         }
         Ok(Write::new(self.location.clone(), Action::Put(item)).only_if(guard))
     }
 
-    /// A row that is stored and then does not decode could be neither read nor changed again.
-    fn read_back(&self, definition: &Definition, mut item: Item) -> Result<(), String> {
-        item.extend(self.location.to_item());
+    /// A row that is stored and then does not decode could be neither read nor changed again. What
+    /// only comes back different is listed in the item, or it would pass for another build's.
+    fn read_back(&self, definition: &Definition, item: &mut Item) -> Result<(), String> {
+        let mut stored = item.clone();
+        stored.extend(self.location.to_item());
+        let value = self.decode_written(definition, stored.clone())?;
+        let mut again = Self {
+            value: Ok(Some(value)),
+            ..Self::absent(self.key.clone(), self.location.clone())
+        };
+        again.audit_against(definition, stored);
+        let names = again.audit.unknown.union(&again.audit.stale);
+        let names: Vec<_> = names
+            .filter(|it| !it.starts_with("_index"))
+            .map(text)
+            .collect();
+        item.extend((!names.is_empty()).then(|| (VOLATILE.to_owned(), AttributeValue::L(names))));
+        Ok(())
+    }
+
+    fn decode_written(&self, definition: &Definition, mut item: Item) -> Result<Value, String> {
         item.retain(|name, _| !is_reserved(definition, name));
         let doing = format!("row {:?} could not be read back", Brief(&self.key));
-        user_code::run(&doing, || (definition.decode)(item))
-            .map(drop)
-            .map_err(|reason| {
-                format!(
-                    "{reason}; a field that is left out when it is stored needs #[serde(default)]"
-                )
-            })
+        user_code::run(&doing, || (definition.decode)(item)).map_err(|reason| {
+            format!("{reason}; a field that is left out when it is stored needs #[serde(default)]")
+        })
+    }
+
+    /// A type that does not tell its fields may read a kept attribute as another name for one.
+    fn forget_aliases(&mut self, definition: &Definition) -> Result<(), String> {
+        let mut own = self.data(definition)?;
+        own.extend(self.location.to_item());
+        let mut kept = std::mem::take(&mut self.audit.kept);
+        kept.retain(|name, value| {
+            let mut item = own.clone();
+            item.entry(name.clone()).or_insert_with(|| value.clone());
+            self.decode_written(definition, item).is_ok()
+        });
+        self.audit.kept = kept;
+        Ok(())
     }
 
     /// The user's attributes and the index keys: all that a tombstone lacks.

@@ -41,6 +41,9 @@ pub struct Rewound {
     pub lost: Sequence,
     /// Rows with checkpoints per stream cannot be folded afresh, so they keep what the lost events gave them.
     pub leaves_rows_wrong: bool,
+    /// The log has none of the consumer's streams that were looked at, so it is most likely not the
+    /// consumer's log. Such a stream is rewound only if it is named.
+    pub is_foreign: bool,
 }
 
 /// How far two histories agree, and how far the lost one went.
@@ -55,6 +58,16 @@ enum Witness<'a> {
     Row(&'a Definition, Box<Row>),
     /// A checkpoint, skips or a note, which are read again.
     Stream(Consumer, EntityId),
+}
+
+impl Witness<'_> {
+    /// Whose it is, and one of its streams.
+    fn subject(&self) -> (Consumer, Option<&EntityId>) {
+        match self {
+            Self::Row(definition, row) => (definition.consumer(), row.checkpoints.keys().next()),
+            Self::Stream(consumer, stream) => (consumer.clone(), Some(stream)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +86,8 @@ impl Engine {
     ///
     /// If a store cannot be read.
     pub async fn rewound(&self, streams: &[EntityId], items: usize) -> Result<Vec<Rewound>, Error> {
-        self.walk_witnesses(streams, items, Errand::Look).await
+        self.walk_witnesses(streams, items, Errand::Look, &BTreeSet::new())
+            .await
     }
 
     /// Accepts the log as it is now, for these streams, or for all if none is named. Checkpoints go
@@ -88,8 +102,13 @@ impl Engine {
         streams: &[EntityId],
         deadline: Instant,
     ) -> Result<Vec<Rewound>, Error> {
+        let mut foreign = BTreeSet::new();
+        if streams.is_empty() {
+            let found = self.rewound(streams, usize::MAX).await?.into_iter();
+            foreign.extend(found.filter(|it| it.is_foreign).map(|it| it.consumer));
+        }
         let rewound = self
-            .walk_witnesses(streams, usize::MAX, Errand::Accept)
+            .walk_witnesses(streams, usize::MAX, Errand::Accept, &foreign)
             .await?;
         let releases: Vec<_> = rewound.iter().map(|it| self.release(it)).collect();
         let notes: Vec<_> = stream::iter(releases)
@@ -109,7 +128,10 @@ impl Engine {
         streams: &[EntityId],
         most: usize,
         errand: Errand,
+        left_out: &BTreeSet<Consumer>,
     ) -> Result<Vec<Rewound>, Error> {
+        // The consumers that the log has some stream of.
+        let mut at_home = BTreeSet::new();
         let definitions = self.application().projections.iter().map(|(_, it)| it);
         let adopted = definitions.filter_map(|it| {
             row::locate(it, "1")
@@ -139,7 +161,16 @@ impl Engine {
                             is_named(stream) && listed.insert((consumer.clone(), stream.clone()))
                         }
                     };
-                    witnesses.extend(is_wanted.then(|| self.hear(witness, errand)));
+                    let (consumer, stream) = witness.subject();
+                    if !is_wanted || left_out.contains(&consumer) {
+                        continue;
+                    }
+                    if let Some(stream) = stream.filter(|_| !at_home.contains(&consumer))
+                        && (!named.is_empty() || self.log().head(stream).await? > Sequence::ZERO)
+                    {
+                        at_home.insert(consumer);
+                    }
+                    witnesses.push(self.hear(witness, errand));
                 }
                 let found: Vec<Forks> = stream::iter(witnesses)
                     .buffer_unordered(self.settings().concurrency)
@@ -155,6 +186,7 @@ impl Engine {
         }
         let rewound = |((consumer, stream), Fork { kept, lost })| Rewound {
             leaves_rows_wrong: self.placement(&consumer) == Some(Placement::PerStream),
+            is_foreign: !at_home.contains(&consumer),
             consumer,
             stream,
             kept,

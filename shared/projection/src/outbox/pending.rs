@@ -145,6 +145,9 @@ impl Engine {
     }
 
     async fn give_up(&self, pending: &Pending, rest_due: i64) -> Result<(), Error> {
+        if !self.runs(&pending.row.consumer()) {
+            self.check_gone(&pending.row.consumer()).await?;
+        }
         let outbox = self.outbox_of(pending.row.clone());
         let mut writes = vec![self.revive(pending, rest_due, pending.count > 0)?];
         writes.extend(

@@ -196,19 +196,21 @@ impl Pass<'_> {
             let (engine, stream) = (self.engine, &moved.stream);
             let mut is_rewound = moved.restores.rewound.is_some();
             if !is_rewound && moved.at > lane.at {
-                let marks = &moved.marks.list;
+                let (marks, mut at) = (&moved.marks.list, moved.at);
                 is_rewound = marks.is_empty()
                     && moved.at > moved.target
                     && engine.log().head(stream).await? < moved.at;
                 for mark in marks {
-                    is_rewound = is_rewound || engine.has_lost(stream, mark).await?;
+                    if !is_rewound && engine.has_lost(stream, mark).await? {
+                        (is_rewound, at) = (true, mark.sequence);
+                    }
                 }
                 if is_rewound {
                     engine
                         .write(moved.restores.flag(
                             Checkpoint::key(&self.consumer, stream),
                             stream.as_str(),
-                            moved.at,
+                            at,
                         ))
                         .await?;
                 }

@@ -50,12 +50,12 @@ fn golden_with_additions() -> Value {
 fn golden_catalog() -> Value {
     let all = json!([{"since": null, "until": null}]);
     json!({
-        "pk": "catalog", "sk": "catalog", "_revision": 2, "found": [],
-        "applications": [{"builds": ["334c83e0875f90c7"], "bySetup": false, "versions": [{
+        "pk": "catalog", "sk": "catalog", "_revision": 2, "found": [], "unscanned": false,
+        "applications": [{"name": null, "builds": ["334c83e0875f90c7"], "bySetup": false, "versions": [{
             "name": "takings", "version": 1, "state": "live", "retired": null, "fromQueue": false,
             "layout": {"adopted": null, "perStream": false}, "fields": ["last", "total"], "indexes": {"by-last": "index1"},
             "sources": {"till": {"folded": ["till:closed", "till:rang"], "passedOver": [], "overflowed": false}},
-            "unfilled": {}, "declared": all, "holds": all, "spent": [], "used": true, "waived": false,
+            "erased": [], "unfilled": {}, "declared": all, "holds": all, "spent": [], "used": true, "waived": false,
         }]}],
     })
 }
@@ -149,7 +149,7 @@ async fn a_projections_items_are_written_in_the_frozen_form() {
             world
                 .application()
                 .projector(sums(&world))
-                .share_views_table(),
+                .share_views_table("other"),
         ),
         &events[..3],
     )

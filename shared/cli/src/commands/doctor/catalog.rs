@@ -49,18 +49,20 @@ fn version(version: &Version) -> Check {
 
 async fn checkpoints(engine: &Engine, items: usize) -> Check {
     const NAME: &str = "checkpoints";
-    match engine
-        .rewound(&[], items)
-        .await
-        .as_deref()
-        .map(versions::describe_rewound)
-    {
-        Ok(Some(problem)) => Verdict::Problem.on(NAME, problem),
-        Ok(None) if items == usize::MAX => Verdict::Ok.on(NAME, "the log has the event of each"),
-        Ok(None) => Verdict::Ok.on(
+    let found = match engine.rewound(&[], items).await {
+        Ok(found) => found,
+        Err(error) => return unchecked(NAME, Error::from(error)),
+    };
+    match (
+        versions::describe_rewound(&found),
+        versions::describe_foreign(&found),
+    ) {
+        (Some(problem), _) => Verdict::Problem.on(NAME, problem),
+        (_, Some(doubt)) => Verdict::Warning.on(NAME, doubt),
+        _ if items == usize::MAX => Verdict::Ok.on(NAME, "the log has the event of each"),
+        _ => Verdict::Ok.on(
             NAME,
             format_args!("the log has the event of each, among up to {items} items"),
         ),
-        Err(error) => unchecked(NAME, Error::from(error)),
     }
 }

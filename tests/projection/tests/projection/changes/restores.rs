@@ -157,3 +157,24 @@ async fn a_restored_views_table_is_caught_up_by_a_backfill_with_the_same_effect_
         (&ids[4..], &15.into())
     );
 }
+
+#[tokio::test]
+async fn a_log_that_has_none_of_the_streams_is_not_taken_for_a_restored_one() {
+    let mut world = World::memory();
+    deliver(
+        &world.engine(folding(deposits(), InRow)),
+        &four_deposits(&world).await,
+    )
+    .await;
+    restore(&mut world, &[]);
+    let engine = world.engine(folding(deposits(), InRow));
+    assert!(engine.rewound(&[], 100).await.unwrap()[0].is_foreign);
+    assert_eq!(
+        (rewind(&engine).await, &world.balance(1).await["cents"]),
+        (vec![], &15.into())
+    );
+    assert_eq!(
+        engine.rewind(&["a".into()], ample()).await.unwrap().len(),
+        1
+    );
+}

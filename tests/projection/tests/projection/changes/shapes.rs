@@ -80,7 +80,8 @@ async fn a_field_is_erased_only_on_purpose() {
             .await
             .contains(r#"its row loses ["deposits"]"#)
     );
-    let narrow = deployed(&world, narrow().accept("balances@1", Risk::LostAttributes)).await;
+    deployed(&world, narrow().accept("balances@1", Risk::LostAttributes)).await;
+    let narrow = deployed(&world, narrow()).await;
     deliver(&narrow, &world.deposit(5).await).await;
     let stored = world.balance(1).await;
     assert_eq!(
@@ -194,5 +195,52 @@ async fn verify_compares_shaped_attributes_and_a_backfill_mends_them() {
         assert!(findings(&engine, &version(1)).await[0].contains("label"));
         backfill(&engine, "balances").await;
         assert_eq!(world.balance(1).await["label"], "100 cents");
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Odd {
+    #[serde(flatten)]
+    inner: Renamed,
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    last: Option<i64>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Renamed {
+    #[serde(alias = "amount")]
+    cents: i64,
+}
+
+#[tokio::test]
+async fn an_alias_and_a_field_that_is_only_written_are_not_taken_for_another_builds() {
+    let world = World::memory();
+    let released =
+        json!({"amount": 100, "remark": "kept", "_key": "a", "_revision": 1, "_checkpoints": {}});
+    world.store(key("row#balances#1#a", "row"), released).await;
+    let add = |row: Option<Odd>, Early::Deposited { cents }: &Early, _: &_| {
+        let inner = Renamed {
+            cents: row.unwrap_or_default().inner.cents + cents,
+        };
+        Ok(Change::put(Odd {
+            inner,
+            last: Some(*cents).filter(|it| *it > 1),
+        }))
+    };
+    let engine = world.engine(Projection::new("balances", 1).source(Source::new(add)));
+    for (cents, expected) in [
+        (5, json!([105, 5])),
+        (7, json!([112, 7])),
+        (1, json!([113, null])),
+    ] {
+        assert_eq!(
+            deliver(&engine, &world.deposit(cents).await).await.parked,
+            []
+        );
+        let stored = world.balance(1).await;
+        assert_eq!(
+            (json!([stored["cents"], stored["last"]]), &stored["remark"]),
+            (expected, &json!("kept"))
+        );
     }
 }

@@ -6,7 +6,7 @@ use foldstream_shop::{EFFECTS, OrderEvent};
 use serde_json::Value;
 
 use super::*;
-use crate::world::{acknowledged, key, patient};
+use crate::world::{acknowledged, deliver, key, patient};
 
 async fn released() -> (World, Vec<Event>) {
     let (world, mut events) = (World::dynamo().await, Vec::new());
@@ -98,7 +98,9 @@ async fn the_rows_show_which_versions_have_run() {
     )
     .await;
     assert!(
-        why.contains("whose effects open-orders@1 has caused"),
+        why.contains(
+            "whose effects open-orders@1 has caused; they would go again; keep open-orders@1 with"
+        ),
         "{why}"
     );
 
@@ -114,4 +116,20 @@ async fn the_rows_show_which_versions_have_run() {
             .to_string()
             .contains("another application's")
     );
+}
+
+#[tokio::test]
+async fn applications_that_share_a_table_go_on_although_their_roles_may_not_scan_it() {
+    let (world, events) = released().await;
+    world.services.inject(
+        foldstream_local::When::operation("Scan").always(),
+        foldstream_local::Fault::Error("AccessDeniedException"),
+    );
+    let bank = world.engine(super::builds::balances(1, EffectWindow::ALL));
+    assert_eq!(deliver(&bank, &world.deposit(100).await).await.parked, []);
+    let shop = world.build(connected(&world, foldstream_shop::application()));
+    assert_eq!(deliver(&shop, &events).await.parked, []);
+    for engine in [bank, shop] {
+        assert!(engine.plan().await.unwrap().is_deployed);
+    }
 }

@@ -233,7 +233,11 @@ async fn another_applications_program_changes_nothing() {
     assert_eq!(world.balance(1).await["cents"], 100);
 
     // Beside the bank it may run, and still not touch what is the bank's.
-    let shop = deployed(&world, shop.application().clone().share_views_table()).await;
+    let shop = deployed(
+        &world,
+        shop.application().clone().share_views_table("other"),
+    )
+    .await;
     assert_eq!(
         shop.check_drop(&version(1)).await.unwrap_err().kind(),
         ErrorKind::WrongBuild
@@ -263,4 +267,63 @@ async fn an_earlier_build_is_out_of_date_and_the_deployed_one_is_never_refused()
             0
         );
     }
+}
+
+#[tokio::test]
+async fn replacing_the_only_projection_by_another_name_is_a_removal() {
+    for shared in [None, Some("bank")] {
+        let world = World::memory();
+        let named = |it: Application| shared.into_iter().fold(it, Application::share_views_table);
+        let first = deployed(&world, named(world.with([balances(1, ALL)]))).await;
+        deliver(&first, &world.deposit(100).await).await;
+        let other = named(world.with([Projection::new("cards", 1).source(cards())]));
+        assert!(
+            refusal(&world, other.clone())
+                .await
+                .starts_with("balances@1")
+        );
+        deliver(&world.build(other), &world.deposit(5).await).await;
+        assert_eq!(sweep(&world, &first).await, []);
+        assert_eq!(causes(&world), ["a:1 v1", "a:2 v1"]);
+    }
+}
+
+#[tokio::test]
+async fn two_projections_may_adopt_one_table_with_keys_of_one_form() {
+    let world = World::memory();
+    let adopting = |name, source| {
+        Projection::new(name, 1)
+            .source(source)
+            .effects("out", ALL)
+            .adopt(Adoption::new(|row| key(row, "item")))
+    };
+    deployed(
+        &world,
+        world.with([adopting("accounts", deposits()), adopting("cards", cards())]),
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_function_with_only_its_own_feed_leaves_the_deployed_build_in_place() {
+    let world = World::memory();
+    let own = || world.with([balances(1, ALL)]);
+    let whole = deployed(
+        &world,
+        own().subscriber(Projection::new("cards", 1).source(cards())),
+    )
+    .await;
+    deliver(&world.build(own()), &world.deposit(100).await).await;
+    assert!(whole.plan().await.unwrap().is_deployed);
+    assert_eq!(causes(&world), ["a:1 v1"]);
+}
+
+#[tokio::test]
+async fn a_command_from_a_build_that_is_ahead_would_make_the_functions_park_and_is_refused() {
+    let (world, _) = running().await;
+    let ahead = world.build(world.with([balances(1, ALL).source(cards())]));
+    assert_eq!(
+        ahead.check_build().await.unwrap_err().kind(),
+        ErrorKind::WrongBuild
+    );
 }

@@ -46,7 +46,10 @@ impl Site {
         }
         self.check_nothing_is_missed(&instance).await;
         if self.state.borrow().is_restored {
-            let rewound = instance.command.rewind(&[], Instant::now() + REST).await;
+            let rewound = instance
+                .command
+                .rewind(&["a0", "a1", "c0"].map(Into::into), Instant::now() + REST)
+                .await;
             self.tell(format_args!("rewound: {rewound:?}"));
             // A backfill that met a stream which had gone back is not yet through.
             for version in instance
