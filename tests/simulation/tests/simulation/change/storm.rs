@@ -26,10 +26,15 @@ impl Site {
         // Until some build has been heard of, there is nothing that a change could be told from.
         self.settle().await;
         for _ in 0..fastrand::usize(2..=9) {
-            if one_in(14) && !self.state.borrow().is_restored {
+            let restores = one_in(14) && !self.state.borrow().is_restored;
+            if restores {
                 self.restore().await;
             }
             join!(self.traffic(), self.operate());
+            // Lost events mingle with the first new ones. One that comes much later is a stated limit.
+            if restores {
+                self.settle().await;
+            }
             sleep(millis(if one_in(2) { 300_000 } else { 20_000 })).await;
             if one_in(2) {
                 self.end_old_instances();
