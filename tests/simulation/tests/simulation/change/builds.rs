@@ -77,6 +77,10 @@ struct Wide {
 
 trait Ledger: Clone + Default + Serialize + DeserializeOwned + Send + Sync + 'static {
     fn open(&mut self) -> &mut Seen;
+
+    fn count(&self) -> usize {
+        self.clone().open().values().flatten().count()
+    }
 }
 
 impl Ledger for Narrow {
@@ -169,8 +173,9 @@ impl Spec {
             projection = projection.source(source::<R, Card>());
         }
         if self.has_index {
-            projection =
-                projection.index("all", Slot::First, |_| Some(IndexKey::new("all", "row")));
+            projection = projection.index("all", Slot::First, |row: &R| {
+                Some(IndexKey::new("all", row.count().to_string()))
+            });
         }
         if self.is_adopted {
             projection = projection.adopt(Adoption::new(adopted_key));

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use foldstream_log::Event;
+use foldstream_projection::store::AttributeValue;
 use foldstream_projection::{
     Deploy, Note, Notice, Placement, Verdict, Verification, Version, VersionState,
 };
@@ -28,6 +29,7 @@ impl Site {
     pub async fn heal(&self) {
         self.world.set_calm(true);
         sleep(REST).await;
+        self.check_deployed_indexes().await;
         let Some(instance) = self.last_build().await else {
             return self.demand(false, || "no build is accepted".into());
         };
@@ -75,6 +77,7 @@ impl Site {
         }
         for spec in &instance.build {
             self.check_rows(spec, &flagged(&instance, spec).await);
+            self.check_index(spec);
         }
         self.check_effects(&instance.build, &instance.command.versions().await.unwrap());
     }
@@ -205,14 +208,47 @@ impl Site {
                     spec.version
                 )
             });
-            let is_listed = self
+        }
+    }
+
+    fn check_index(&self, spec: &Spec) {
+        for row in ROWS.into_iter().filter(|_| spec.has_index) {
+            let count = self.seen(spec, row).values().flatten().count();
+            let key = self
                 .views
                 .items()
-                .get(&spec.row_key(row))
-                .is_some_and(|it| it.contains_key("_index1pk"));
-            self.demand(!spec.has_index || expected.is_empty() || is_listed, || {
-                format!("the index of version {} lacks {row}", spec.version)
-            });
+                .remove(&spec.row_key(row))
+                .and_then(|mut it| it.remove("_index1sk"));
+            self.demand(
+                count == 0 || key == Some(AttributeValue::S(format!("#{count}"))),
+                || {
+                    format!(
+                        "the index of version {} has {row} at {key:?}, not {count}",
+                        spec.version
+                    )
+                },
+            );
+        }
+    }
+
+    /// An index of the deployed build is right, unless the catalog says that it is not yet full.
+    async fn check_deployed_indexes(&self) {
+        let builds = self.state.borrow().builds.clone();
+        for build in builds
+            .iter()
+            .filter(|it| it.iter().any(|spec| spec.has_index))
+        {
+            let plan = self.instance(build).unwrap().command.plan().await.unwrap();
+            let is_full = |spec: &&Spec| {
+                plan.differences
+                    .iter()
+                    .all(|it| it.projection != ledger(spec.version))
+            };
+            build
+                .iter()
+                .filter(|_| plan.is_deployed)
+                .filter(is_full)
+                .for_each(|spec| self.check_index(spec));
         }
     }
 
