@@ -37,6 +37,11 @@ Parameters:
     AllowedPattern: '^(arn:[\w-]+:dynamodb:[\w-]+:\d{12}:table/[\w.-]+/stream/.+)?$'
     ConstraintDescription: must be empty or the ARN of a DynamoDB stream
     Description: That table's stream, which must carry new images.
+  EventsExclusive:
+    Type: String
+    AllowedValues: ["true", "false"]
+    Description: Whether evt never uses the log, so that commits can leave out its two control items.
+    Default: "false" # New applications are exclusive.
   ProjectorFeed:
     Type: String
     Default: stream
@@ -107,6 +112,7 @@ Globals:
     Environment:
       Variables:
         EVENTS_TABLE: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable]
+        EVENTS_EXCLUSIVE: !Ref EventsExclusive
         VIEWS_TABLE: !Ref ViewsTable
         EVENT_SOURCE: !Ref EventSource
         LIVE_FROM: !If [HasLiveFrom, !Ref LiveFrom, !Ref AWS::NoValue]
@@ -1096,5 +1102,6 @@ Outputs:
   BackfillStateMachineArn: { Value: !Ref BackfillStateMachine }
   # The command line reads these, so that it acts as the functions do.
   EventSource: { Value: !Ref EventSource }
+  EventsExclusive: { Value: !Ref EventsExclusive }
   LiveFrom: { Condition: HasLiveFrom, Value: !Ref LiveFrom }
   PublishInOrder: { Value: !Ref PublishInOrder }

@@ -151,6 +151,7 @@ pub(crate) fn files(name: &str, source: &Source) -> Result<Vec<(String, String)>
     let mut files = Vec::from(TEXTS.map(|(path, text)| (path.to_owned(), fill(text))));
     let template = TEMPLATE
         .replace("Description: foldstream,", "Description: {{name}},")
+        .replace(r#""false" # New applications are exclusive."#, r#""true""#)
         .replace("Default: foldstream", r#"Default: "{{name}}""#);
     let config = SAM_CONFIG
         .replace(r#""foldstream""#, r#""{{name}}""#)

@@ -263,6 +263,18 @@ impl Config {
         )
     }
 
+    /// `EVENTS_EXCLUSIVE`: whether commits leave out the checks of evt's control items.
+    ///
+    /// # Errors
+    ///
+    /// If it is neither `true` nor `false`.
+    pub fn is_exclusive(&self) -> Result<bool, Error> {
+        let exclusive = self.parsed("EVENTS_EXCLUSIVE", "true or false", |text| {
+            text.parse().ok()
+        });
+        Ok(exclusive?.unwrap_or(false))
+    }
+
     fn table(&self, name: &str) -> Result<Option<String>, Error> {
         self.checked(name, "the name or ARN of a DynamoDB table", is_table)
     }

@@ -127,17 +127,15 @@ fn settings() -> HttpConnectorSettings {
 /// The system's roots from their one file. The default also opens every file of the certificate
 /// folder, only to find the same roots again.
 fn bundled_roots() -> Option<TlsContext> {
-    if ["SSL_CERT_FILE", "SSL_CERT_DIR"]
-        .iter()
-        .any(|name| std::env::var_os(name).is_some())
-    {
+    if std::env::var_os("SSL_CERT_DIR").is_some() {
         return None;
     }
-    trust(
-        CERTIFICATE_BUNDLES
+    trust(match std::env::var_os("SSL_CERT_FILE") {
+        Some(path) => std::fs::read(path).ok()?,
+        None => CERTIFICATE_BUNDLES
             .iter()
             .find_map(|path| std::fs::read(path).ok())?,
-    )
+    })
 }
 
 /// `None` unless every certificate is usable, because the SDK panics on one that is not.

@@ -86,10 +86,17 @@ impl Wiring {
     /// If the variable is missing or wrong, or the database cannot be reached.
     pub async fn log(&self) -> Result<Arc<dyn EventLog>, Error> {
         match self.config.log()? {
-            LogLocation::Table(table) => Ok(Arc::new(DynamoLog::in_space(
-                aws_sdk_dynamodb::Client::new(&self.sdk),
-                self.space_in(table)?,
-            ))),
+            LogLocation::Table(table) => {
+                let log = DynamoLog::in_space(
+                    aws_sdk_dynamodb::Client::new(&self.sdk),
+                    self.space_in(table)?,
+                );
+                Ok(Arc::new(if self.config.is_exclusive()? {
+                    log.with_exclusive_table()
+                } else {
+                    log
+                }))
+            }
             LogLocation::Database(url) => database(url).boxed().await,
         }
     }

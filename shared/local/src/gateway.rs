@@ -12,10 +12,11 @@ use dynoxide::Database;
 use serde_json::{Value, json};
 
 use crate::broker::Broker;
+use crate::contention::{self, Contention};
 use crate::dynamodb::Upstream;
 use crate::fault::{self, START_KEY};
 use crate::reply::Reply;
-use crate::request::members;
+use crate::request::{list, members};
 use crate::rules::{Action, Rules};
 use crate::{Counts, Fault, Request, Service, lock};
 
@@ -31,6 +32,7 @@ pub(crate) struct Gateway {
     pub recorded: Mutex<Option<Vec<Request>>>,
     pub rules: Mutex<Rules>,
     pub broker: Mutex<Broker>,
+    pub contention: Mutex<Contention>,
     pub database: Database,
     dynamodb: Upstream,
 }
@@ -41,6 +43,7 @@ impl Gateway {
             counts: Mutex::default(),
             recorded: Mutex::default(),
             rules: Mutex::default(),
+            contention: Mutex::default(),
             broker: Mutex::new(Broker::new(endpoint)),
             database,
             dynamodb,
@@ -127,7 +130,47 @@ impl Gateway {
             bytes = Some(body.to_string().into());
         }
         let bytes = bytes.unwrap_or_else(|| request.body.to_string().into());
-        self.dynamodb.call(request, bytes).await
+        let hold = lock(&self.contention).hold;
+        if hold.is_zero() || !contention::is_write(request) {
+            return self.dynamodb.call(request, bytes).await;
+        }
+        for table in &request.resources {
+            self.learn_keys(request, table).await;
+        }
+        let holding = match lock(&self.contention).begin(request) {
+            Ok(holding) => holding,
+            Err(refusal) => return refusal,
+        };
+        if holding.is_some() {
+            tokio::time::sleep(hold).await;
+        }
+        let reply = self.dynamodb.call(request, bytes).await;
+        holding
+            .into_iter()
+            .for_each(|it| lock(&self.contention).end(it));
+        reply
+    }
+
+    async fn learn_keys(&self, request: &Request, table: &str) {
+        if lock(&self.contention).keys.contains_key(table) {
+            return;
+        }
+        let describe = Request {
+            operation: "DescribeTable".into(),
+            ..request.clone()
+        };
+        let reply = self
+            .dynamodb
+            .call(&describe, json!({"TableName": table}).to_string().into())
+            .await;
+        let described: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
+        let keys = list(&described["Table"]["KeySchema"]).iter();
+        let names: Vec<_> = keys
+            .filter_map(|it| Some(it["AttributeName"].as_str()?.to_owned()))
+            .collect();
+        lock(&self.contention)
+            .keys
+            .extend((!names.is_empty()).then(|| (table.to_owned(), names)));
     }
 
     async fn call_broker(&self, request: &Request) -> Reply {

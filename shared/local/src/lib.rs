@@ -21,6 +21,7 @@
 //! ```
 
 mod broker;
+mod contention;
 mod counts;
 mod direct;
 mod dynamodb;

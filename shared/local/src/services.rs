@@ -225,6 +225,12 @@ impl Services {
         hold
     }
 
+    /// Makes each transaction take this long, and hold its items meanwhile, as DynamoDB does. A rival
+    /// for one of them is cancelled, and a put, update or delete fails. Zero, the default, turns it off.
+    pub fn hold_transaction_items(&self, time: Duration) {
+        lock(&self.gateway.contention).hold = time;
+    }
+
     /// Removes every rule. Calls that are already held wait for their [`Hold`].
     pub fn heal(&self) {
         *lock(&self.gateway.rules) = Rules::default();

@@ -3,11 +3,18 @@
 import json
 import ssl
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .function import Contender, Tls
-from .workload import Batch, is_projected, is_published, is_published_in_order, is_published_to_both
+from .workload import (
+    Batch,
+    has_caused_effects,
+    is_projected,
+    is_published,
+    is_published_in_order,
+    is_published_to_both,
+)
 
 PEERS = Path(__file__).parent.parent / "peers"
 SYSTEM_ROOTS = (
@@ -17,8 +24,12 @@ SYSTEM_ROOTS = (
 TOPIC = "arn:aws:sns:us-east-1:123456789012:events"
 STANDARD = {"EVENTS_TOPIC_ARN": TOPIC}
 FIFO = {"EVENTS_FIFO_TOPIC_ARN": f"{TOPIC}.fifo"}
-# Payments cause no effects, but the shop's projector does not start without their queue.
+# Only the queue's name: calls go to the stub.
 EFFECTS = {"EFFECTS_QUEUE_URL": "http://127.0.0.1:9/123456789012/effects.fifo"}
+
+
+def system_roots() -> Path:
+    return next(file for file in SYSTEM_ROOTS if file.exists())
 
 
 @dataclass
@@ -41,6 +52,10 @@ class Programs:
     def publisher(self) -> Contender:
         return Contender("foldstream", self.rust("publisher"), STANDARD, is_published)
 
+    def general_parser(self) -> Contender:
+        """A payload that starts with a space is left to the parser for any route."""
+        return replace(self.publisher(), name="foldstream, general parser", prefix=b" ")
+
     def ordered(self) -> Contender:
         return Contender("foldstream, FIFO", self.rust("publisher"), FIFO, is_published_in_order)
 
@@ -50,6 +65,9 @@ class Programs:
 
     def projector(self) -> Contender:
         return Contender("foldstream", self.rust("projector"), EFFECTS, is_projected)
+
+    def with_effects(self) -> Contender:
+        return replace(self.projector(), check=has_caused_effects)
 
     def floor(self, batch: Batch) -> Contender:
         """Sends this batch's messages at every invocation."""
@@ -65,6 +83,23 @@ class Programs:
 
     def node_publisher(self) -> Contender:
         return Contender("Node, SDK v3", self.bundle("sdk-publisher"), STANDARD, is_published)
+
+    def node_both(self) -> Contender:
+        command = self.bundle("both-publisher")
+        return Contender("Node, SDK v3, both", command, STANDARD | FIFO, is_published_to_both)
+
+    def node_with_effects(self) -> Contender:
+        command = self.bundle("outbox-projector")
+        return Contender("Node, SDK v3", command, EFFECTS, has_caused_effects)
+
+    def default_roots(self) -> Contender:
+        """Naming the folder leaves the roots to the SDK, which reads it beside the file."""
+        folder = {"SSL_CERT_DIR": str(system_roots().parent)}
+        return replace(
+            self.both(),
+            name="foldstream, both, the SDK's roots",
+            variables=STANDARD | FIFO | folder,
+        )
 
     def stream_publisher(self) -> Contender:
         command = self.bundle("stream-publisher")
@@ -91,8 +126,7 @@ class Programs:
         server.load_cert_chain(self.scratch / "server.crt", self.scratch / "server.key")
 
         authority, bundle = self.scratch / "ca.crt", self.scratch / "bundle.crt"
-        system = next(file for file in SYSTEM_ROOTS if file.exists())
-        bundle.write_text(system.read_text() + authority.read_text())
+        bundle.write_text(system_roots().read_text() + authority.read_text())
         trust = {
             "SSL_CERT_FILE": bundle,
             "AWS_CA_BUNDLE": bundle,

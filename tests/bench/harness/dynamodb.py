@@ -58,6 +58,12 @@ class DynamoDb:
                 for action in request["TransactItems"]:
                     self.call(*action.popitem())
                 return {}
+            case "BatchWriteItem":
+                for table, writes in request["RequestItems"].items():
+                    for write in writes:
+                        partition, sort = self.locate(table, write["DeleteRequest"]["Key"])
+                        partition.pop(sort, None)
+                return {"UnprocessedItems": {}}
             case "ConditionCheck":
                 return {}
         raise ValueError(f"the stub has no {operation}")

@@ -48,6 +48,7 @@ class Contender:
     check: Callable[[Batch, Services], bool]
     # The floor has its messages already, and is invoked with an empty object.
     takes_batch: bool = True
+    prefix: bytes = b""
 
 
 @dataclass
@@ -108,8 +109,9 @@ class Function:
             "arn:aws:lambda:us-east-1:123456789012:function:bench\r\n"
             "content-type: application/json\r\n"
         )
+        payload = self.contender.prefix + batch.payload if self.contender.takes_batch else b"{}"
         calls, cpu, sent = self.services.calls, self.cpu_ms(), time.perf_counter()
-        waiting.reply(batch.payload if self.contender.takes_batch else b"{}", headers)
+        waiting.reply(payload, headers)
         response, answered = await self.expect("/response")
         self.waiting, _ = await self.expect("/next")
         sample = Sample(

@@ -1,13 +1,14 @@
-"""SNS and DynamoDB on one port, each call answered after a set delay."""
+"""SNS, SQS and DynamoDB on one port, each call answered after a set delay."""
 
 import asyncio
+import hashlib
 import json
 import re
 import ssl
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
-from .dynamodb import DynamoDb
+from .dynamodb import DynamoDb, Json
 from .server import Request, listen
 
 ENTRY_ID = re.compile(rb"\.Id=([^&]*)")
@@ -34,6 +35,8 @@ class Services:
         self.dynamodb = DynamoDb()
         self.calls = 0
         self.forms: list[bytes] = []
+        self.queued: list[str] = []
+        self.connections: set[asyncio.Transport] = set()
 
     async def start(self, tls: ssl.SSLContext | None = None) -> asyncio.Server:
         server, address = await listen(self.handle, tls)
@@ -44,7 +47,11 @@ class Services:
         loop = asyncio.get_running_loop()
         due = loop.time() + self.delay_ms / 1000
         self.calls += 1
-        if target := request.headers.get("x-amz-target"):
+        self.connections.add(request.transport)
+        target = request.headers.get("x-amz-target")
+        if target == "AmazonSQS.SendMessageBatch":
+            reply, headers = json.dumps(self.enqueue(json.loads(request.body))).encode(), JSON
+        elif target:
             result = self.dynamodb.call(target.split(".")[1], json.loads(request.body))
             reply, headers = json.dumps(result).encode(), JSON
         else:
@@ -52,6 +59,14 @@ class Services:
             self.forms.append(request.body)
             reply, headers = accept(request.body), XML
         loop.call_at(due, request.reply, reply, headers)
+
+    def enqueue(self, request: Json) -> Json:
+        accepted = []
+        for entry in request["Entries"]:
+            self.queued.append(entry["MessageBody"])
+            digest = hashlib.md5(entry["MessageBody"].encode(), usedforsecurity=False).hexdigest()
+            accepted.append({"Id": entry["Id"], "MessageId": "0", "MD5OfMessageBody": digest})
+        return {"Successful": accepted, "Failed": []}
 
     def take_published(self) -> list[Published]:
         """The messages since the last call, in order of arrival."""

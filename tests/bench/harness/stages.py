@@ -5,15 +5,18 @@ import json
 import os
 
 from .contenders import Programs
-from .function import BenchError, Sample
+from .function import BenchError, Sample, running
 from .measure import cold, warm
+from .profile import PARTS, sample_cpu
 from .report import Row, Targets, table
 from .services import Services
+from .share import throttled
 from .workload import Batch, Workload
 
 SNS_DELAY_MS = 10
 DYNAMODB_DELAY_MS = 5
 THOUSAND = Workload()
+ORDERS = Workload(events_per_stream=1, of_orders=True)
 TEN_THOUSAND = Workload(streams=1000)
 # Lambda delivers at most 6 MiB at a time.
 FULL_BATCHES = (Workload(streams=450), Workload(streams=4, payload_bytes=156_000))
@@ -26,6 +29,9 @@ def row(name: str, sample: Sample) -> Row:
 
 async def start(programs: Programs, targets: Targets) -> None:
     contenders = [
+        programs.both(),
+        programs.node_both(),
+        programs.default_roots(),
         programs.publisher(),
         programs.node_publisher(),
         programs.stream_publisher(),
@@ -35,13 +41,17 @@ async def start(programs: Programs, targets: Targets) -> None:
     names = [contender.name for contender in contenders]
     rows = zip(names, plain, secure, strict=True)
     table("Publisher, start to first response", ["", "Plain, ms", "TLS, ms"], rows)
-    for label, (own, *of_nodes, _) in (("", plain), (" with TLS", secure)):
+    for label, (both, node_both, _, own, *of_nodes, _) in (("", plain), (" with TLS", secure)):
+        targets.at_most(f"publisher start{label}, both topics / Node", both / node_both, 1 / 10)
         targets.at_most(f"publisher start{label} / best Node", own / min(of_nodes), 1 / 10)
 
 
 async def publisher(programs: Programs, targets: Targets) -> None:
     quick = [
+        programs.both(),
+        programs.node_both(),
         programs.publisher(),
+        programs.general_parser(),
         programs.ordered(),
         programs.floor(Batch(THOUSAND, 0)),
         programs.node_publisher(),
@@ -53,10 +63,11 @@ async def publisher(programs: Programs, targets: Targets) -> None:
     rows = (row(one.name, own) for one, own in zip(quick + slow, samples, strict=True))
     table(f"Publisher, 1,000 events at {SNS_DELAY_MS} ms a call", ["", *COLUMNS], rows)
 
-    ours, ordered, floor, node, stream, _ = samples
+    both, node_both, ours, _, ordered, floor, node, stream, _ = samples
     least_cpu, least_memory = min(node.cpu_ms, stream.cpu_ms), min(node.peak_mib, stream.peak_mib)
+    targets.at_most("publisher CPU, both topics / Node", both.cpu_ms / node_both.cpu_ms, 1 / 5)
     targets.at_most("publisher CPU / best Node", ours.cpu_ms / least_cpu, 1 / 5)
-    targets.at_most("publisher CPU / SDK floor", ours.cpu_ms / floor.cpu_ms, 1.25)
+    targets.at_most("publisher CPU / SDK floor", ours.cpu_ms / floor.cpu_ms, 1.15)
     targets.at_most("publisher memory / best Node", ours.peak_mib / least_memory, 1 / 6)
     targets.at_most("publisher wall / Node, SDK v3", ours.wall_ms / node.wall_ms, 0.6)
     targets.at_most("FIFO publisher wall / standard", ordered.wall_ms / ours.wall_ms, 3)
@@ -69,8 +80,48 @@ async def projector(programs: Programs, targets: Targets) -> None:
     title = f"Projector, 1,000 events over 100 rows at {DYNAMODB_DELAY_MS} ms a call"
     table(title, ["", *COLUMNS], rows)
     ours, node = samples
-    targets.at_most("projector CPU / Node", ours.cpu_ms / node.cpu_ms, 1 / 4)
+    targets.at_most("projector CPU / Node", ours.cpu_ms / node.cpu_ms, 1 / 5)
     targets.at_most("projector wall / Node", ours.wall_ms / node.wall_ms, 0.6)
+
+
+async def effects(programs: Programs, targets: Targets) -> None:
+    both = [programs.with_effects(), programs.node_with_effects()]
+    samples = await warm([(one, ORDERS) for one in both], DYNAMODB_DELAY_MS)
+    rows = (row(one.name, own) for one, own in zip(both, samples, strict=True))
+    title = f"Projector, 100 events with an effect each at {DYNAMODB_DELAY_MS} ms a call"
+    table(title, ["", *COLUMNS], rows)
+
+
+async def share(programs: Programs, targets: Targets) -> None:
+    batch, tls, rows = Batch(Workload(streams=1000, events_per_stream=1), 0), programs.tls(), []
+    for megabytes in (128, 256, 512):
+        contender = programs.both()
+        contender.variables |= {"AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(megabytes)}
+        samples = []
+        for _ in range(3):
+            async with running(contender, SNS_DELAY_MS, tls) as function:
+                with throttled(function, megabytes):
+                    sample = await function.invoke(batch)
+                samples.append((sample, len(function.services.connections)))
+        sample, connections = sorted(samples, key=lambda it: it[0].wall_ms)[1]
+        billed = sample.wall_ms / 1000 * megabytes / 1024
+        rows.append([*row(f"{megabytes} MB", sample), connections, billed])
+    title = "Publisher to both topics, a cold batch of 1,000 streams over TLS"
+    table(title, ["", *COLUMNS, "Connections", "GB-seconds"], rows)
+
+
+async def profile(programs: Programs, targets: Targets) -> None:
+    subjects = {
+        "Publisher": (programs.publisher(), THOUSAND, SNS_DELAY_MS),
+        "SDK floor": (programs.floor(Batch(THOUSAND, 0)), THOUSAND, SNS_DELAY_MS),
+        "Both topics": (programs.both(), THOUSAND, SNS_DELAY_MS),
+        "Projector": (programs.projector(), THOUSAND, DYNAMODB_DELAY_MS),
+        "With effects": (programs.with_effects(), ORDERS, DYNAMODB_DELAY_MS),
+    }
+    found = [await sample_cpu(*it, programs.scratch) for it in subjects.values()]
+    parts = ["the kernel", *PARTS]
+    rows = ([part, *(round(100 * it[part] / it.total()) for it in found)] for part in parts)
+    table("Where the CPU goes, in percent", ["", *subjects], rows)
 
 
 async def scale(programs: Programs, targets: Targets) -> None:
@@ -140,4 +191,7 @@ async def time_log(
     return times
 
 
-STAGES = {stage.__name__: stage for stage in (start, publisher, projector, scale, memory, log)}
+STAGES = {
+    stage.__name__: stage
+    for stage in (start, publisher, projector, effects, share, scale, memory, log, profile)
+}

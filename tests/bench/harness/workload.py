@@ -24,6 +24,8 @@ class Workload:
     streams: int = 100
     events_per_stream: int = 10
     payload_bytes: int = 500
+    # In place of payments, orders: each is placed, and then gains items, which cause effects.
+    of_orders: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,20 @@ class Payment:
     payload_bytes: int
 
     @property
+    def event_type(self) -> str:
+        return "payment:captured"
+
+    @property
+    def entity_type(self) -> str:
+        return self.event_type.split(":")[0]
+
+    @property
     def entity_id(self) -> str:
-        return f"payment-{self.stream}"
+        return f"{self.entity_type}-{self.stream}"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"orderId": f"order-{self.stream}", "amountCents": CENTS}
 
     @property
     def command_id(self) -> str:
@@ -42,7 +56,7 @@ class Payment:
 
     @cached_property
     def payload(self) -> str:
-        fields = {"orderId": f"order-{self.stream}", "amountCents": CENTS, "note": ""}
+        fields = self.fields | {"note": ""}
         room = self.payload_bytes - len(compact(fields))
         return compact(fields | {"note": ("paid by card, " * (room // 14 + 1))[:room]})
 
@@ -64,9 +78,9 @@ class Payment:
     def record(self, position: int) -> dict[str, Any]:
         keys = {"pk": {"S": self.entity_id}, "sk": {"N": str(self.sequence)}}
         image = {
-            "type": {"S": "payment:captured"},
+            "type": {"S": self.event_type},
             "version": {"N": "1"},
-            "entityType": {"S": "payment"},
+            "entityType": {"S": self.entity_type},
             "payload": {"S": self.payload},
             "metadata": {"S": compact(self.metadata)},
         }
@@ -119,14 +133,27 @@ class Payment:
         return Published(compact(envelope), attributes, self.entity_id, event_id)
 
 
+class OrderEvent(Payment):
+    @property
+    def event_type(self) -> str:
+        return "order:placed" if self.sequence == 1 else "order:item-added"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        if self.sequence == 1:
+            return {"customerId": f"customer-{self.stream}"}
+        return {"sku": f"sku-{self.sequence}", "quantity": 1, "unitCents": CENTS}
+
+
 class Batch:
     """The next events of every stream, interleaved. The first batch is number 0."""
 
     def __init__(self, workload: Workload, number: int) -> None:
         self.streams = workload.streams
         self.head = (number + 1) * workload.events_per_stream
+        kind = OrderEvent if workload.of_orders else Payment
         self.events = [
-            Payment(stream, sequence + 1, workload.payload_bytes)
+            kind(stream, sequence + 1, workload.payload_bytes)
             for sequence in range(self.head - workload.events_per_stream, self.head)
             for stream in range(workload.streams)
         ]
@@ -179,5 +206,22 @@ def is_projected(batch: Batch, services: Services) -> bool:
         for stream in range(batch.streams)
     }
     fields = ("orderId", "dueCents", "paidCents", "_checkpoints")
-    rows = services.dynamodb.items(VIEWS_TABLE)
+    rows = [item for item in services.dynamodb.items(VIEWS_TABLE) if item["sk"]["S"] == "row"]
     return {row["pk"]["S"]: {name: row.get(name) for name in fields} for row in rows} == expected
+
+
+def has_caused_effects(batch: Batch, services: Services) -> bool:
+    """Both rows of each order with their totals, each item's effect once, and none left over."""
+    items, total = services.dynamodb.items(VIEWS_TABLE), {"N": str(CENTS * (batch.head - 1))}
+    rows = [item for item in items if item["sk"]["S"] == "row"]
+    totals = [row.get("totalCents", row.get("dueCents")) for row in rows]
+    effects = [
+        compact({"kind": "reserve-stock", "orderId": it.entity_id, "sku": sku, "quantity": 1})
+        for it in batch.events
+        if (sku := it.fields.get("sku"))
+    ]
+    queued, services.queued = services.queued, []
+    is_settled = not any("_due" in item for item in items)
+    return (
+        totals == [total] * 2 * batch.streams and sorted(queued) == sorted(effects) and is_settled
+    )

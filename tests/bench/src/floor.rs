@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 const ENTRIES_PER_CALL: usize = 10;
-const CALLS_IN_FLIGHT: usize = 10;
+/// As many as the publisher has.
+const CALLS_IN_FLIGHT: usize = 32;
 
 #[derive(Deserialize)]
 struct Message {

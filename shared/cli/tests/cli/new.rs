@@ -27,8 +27,9 @@ fn the_sam_files_are_the_repositorys_but_for_the_name_and_find_their_functions()
     assert_eq!(
         made.replace("\"my-bank\"", "my-bank")
             .replace("my-bank", "foldstream"),
-        original
+        original.replace(r#""false" # New applications are exclusive."#, r#""true""#)
     );
+    assert!(made.contains("control items.\n    Default: \"true\"\n"));
     assert!(read("samconfig.toml")[0].contains(r#"stack_name = "my-bank""#));
 
     let paths = made.lines().filter_map(|line| line.split_once("Uri: "));

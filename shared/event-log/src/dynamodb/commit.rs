@@ -1,16 +1,26 @@
 //! A commit, sent to wherever its streams are.
 
+use std::time::Duration;
+
 use aws_sdk_dynamodb::types::TransactWriteItem;
+use tokio::time::{Instant, sleep};
 
 use super::route::Route;
+use super::send::Unconfirmed;
 use super::space::MAX_HOPS;
 use super::verdict::Verdict;
+use super::wire::is_same_table;
 use super::{DynamoLog, extra};
 use crate::commit::action::{Action, CONTROL_ACTIONS};
 use crate::commit::budget;
 use crate::commit::plan::Plan;
 use crate::stream::seal;
 use crate::{Error, ErrorKind, EventLog, Fence, Receipt, Transaction, manifest};
+
+/// DynamoDB takes 5 s to recover a transaction that has stalled, and until then can only say that
+/// it is in progress.
+const RECOVERY: Duration = Duration::from_secs(6);
+const ASK_EVERY: Duration = Duration::from_millis(500);
 
 /// Whether the reason for a refusal may go away, and so let in a send that is still on its way.
 /// Heads and the manifest's version never move back, so a conflict with one that moved is final.
@@ -61,25 +71,13 @@ impl DynamoLog {
         for _ in 0..MAX_HOPS {
             let (items, manifests) = self.request(plan, route).await?;
             let control = manifests.len() * CONTROL_ACTIONS;
-            let Err(unconfirmed) = self.send("commit", items, control).await else {
+            let Err(unconfirmed) = self
+                .settle(transaction, plan, (&items, control), in_doubt)
+                .await
+            else {
                 return Ok(());
             };
-            *in_doubt |= unconfirmed.in_doubt && plan.writes();
-            let failed = unconfirmed.first_failed();
-            if *in_doubt {
-                let written = match plan.streams[..] {
-                    [] => Ok(false),
-                    _ => self.is_written(transaction).await,
-                };
-                match written {
-                    Ok(true) => return Ok(()),
-                    Ok(false) if failed.is_some() => {}
-                    Ok(false) | Err(_) => {
-                        return Err(unconfirmed.error.with_kind(ErrorKind::Backend));
-                    }
-                }
-            }
-            let Some(failed) = failed else {
+            let Some(failed) = unconfirmed.first_failed() else {
                 return Err(unconfirmed.error);
             };
             match manifests.get(failed / CONTROL_ACTIONS) {
@@ -100,6 +98,44 @@ impl DynamoLog {
         }
         let message = format!("the commit's streams were not found within {MAX_HOPS} moves");
         Err(Error::new(ErrorKind::Transient, message))
+    }
+
+    /// Sends the items, of which the first `control` check control items. While it is open whether
+    /// they were written, it looks in the log and asks again.
+    async fn settle(
+        &self,
+        transaction: &Transaction,
+        plan: &Plan<'_>,
+        (items, control): (&[TransactWriteItem], usize),
+        in_doubt: &mut bool,
+    ) -> Result<(), Unconfirmed> {
+        let (mut unanswered, mut give_up) = (None, None);
+        loop {
+            let Err(mut unconfirmed) = self.send_after(unanswered, "commit", items, control).await
+            else {
+                return Ok(());
+            };
+            *in_doubt |= unconfirmed.in_doubt && plan.writes();
+            if !*in_doubt {
+                return Err(unconfirmed);
+            }
+            let written = match plan.streams[..] {
+                [] => Ok(false),
+                _ => self.is_written(transaction).await,
+            };
+            match written {
+                Ok(true) => return Ok(()),
+                Ok(false) if unconfirmed.first_failed().is_some() => return Err(unconfirmed),
+                _ if Instant::now() < *give_up.get_or_insert(Instant::now() + RECOVERY) => {}
+                _ => {
+                    unconfirmed.codes.clear();
+                    unconfirmed.error = unconfirmed.error.with_kind(ErrorKind::Backend);
+                    return Err(unconfirmed);
+                }
+            }
+            sleep(ASK_EVERY).await;
+            unanswered = Some(unconfirmed.token);
+        }
     }
 
     /// The transaction, and each of its tables with the manifest version that it checks there.
@@ -132,12 +168,16 @@ impl DynamoLog {
         let (mut items, mut manifests) = (Vec::new(), Vec::new());
         for table in &tables {
             let version = table.version_allowing(&plan.fences).await?;
+            // A table that a stream has moved to may be shared.
+            if self.exclusive && is_same_table(table.table(), self.table()) {
+                continue;
+            }
             for action in controls(version) {
                 items.push(table.transact_item(action)?);
             }
             manifests.push((Self::clone(table), version));
         }
-        for action in actions.into_iter().skip(items.len()) {
+        for action in actions.into_iter().skip(tables.len() * CONTROL_ACTIONS) {
             let place = action.stream.map_or(self, |id| route.place(id));
             items.push(place.transact_item(action)?);
         }

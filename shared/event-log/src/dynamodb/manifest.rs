@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use aws_sdk_dynamodb::operation::put_item::PutItemError;
+use jiff::{SignedDuration, Timestamp};
 
 use super::wire::{self, Item, reader};
 use super::{CONTENTION, DynamoLog, lock};
@@ -16,6 +17,9 @@ const TEXTS: [&str; 3] = ["features", "historyDependent", "retention"];
 
 /// Small, since the first item of a stream is usually the answer.
 const ITEMS_PER_SCAN: i32 = 100;
+
+/// How long an exclusive log goes by the manifest that it has read.
+const MAX_UNCHECKED: SignedDuration = SignedDuration::from_mins(1);
 
 fn decode(item: &Item) -> Result<Manifest, String> {
     let item = reader(item);
@@ -49,8 +53,8 @@ pub(super) fn manifest_changed() -> Error {
     )
 }
 
-/// A table's manifest as last validated. The lock is held while it is read, so that it is read once.
-type Slot = Arc<tokio::sync::Mutex<Option<Arc<Manifest>>>>;
+/// A table's manifest as last validated, and when. The lock is held while it is read, so that it is read once.
+type Slot = Arc<tokio::sync::Mutex<Option<(Arc<Manifest>, Timestamp)>>>;
 
 /// A slot for the log's own table, and for each that a stream has moved to.
 #[derive(Clone, Default)]
@@ -91,7 +95,11 @@ impl DynamoLog {
     /// The manifest that writes are conditioned on: the cached one, if there is one.
     pub(super) async fn writable_manifest(&self) -> Result<Arc<Manifest>, Error> {
         let mut validated = self.validated.of(self.table()).lock_owned().await;
-        if let Some(manifest) = &*validated {
+        let now = (self.clock)();
+        validated.take_if(|(_, read)| {
+            self.exclusive && now.duration_since(*read).abs() >= MAX_UNCHECKED
+        });
+        if let Some((manifest, _)) = &*validated {
             return Ok(Arc::clone(manifest));
         }
         let mut manifest = self.read_manifest().await?;
@@ -100,19 +108,20 @@ impl DynamoLog {
             manifest = self.read_manifest().await?;
         }
         manifest.check_writable(self.undeclared())?;
-        Ok(Arc::clone(validated.insert(Arc::new(manifest))))
+        Ok(Arc::clone(&validated.insert((Arc::new(manifest), now)).0))
     }
 
     /// Replaces the cached manifest, unless another write has already replaced version `stale`.
     pub(super) async fn revalidate(&self, stale: i64) -> Result<Arc<Manifest>, Error> {
         let mut validated = self.validated.of(self.table()).lock_owned().await;
-        validated.take_if(|manifest| manifest.version == stale);
-        if let Some(manifest) = &*validated {
+        let now = (self.clock)();
+        validated.take_if(|(manifest, _)| manifest.version == stale);
+        if let Some((manifest, _)) = &*validated {
             return Ok(Arc::clone(manifest));
         }
         let manifest = self.read_manifest().await?;
         manifest.check_writable(self.undeclared())?;
-        Ok(Arc::clone(validated.insert(Arc::new(manifest))))
+        Ok(Arc::clone(&validated.insert((Arc::new(manifest), now)).0))
     }
 
     /// The error for a write whose check of version `stale` failed.

@@ -69,6 +69,7 @@ pub struct DynamoLog {
     space: KeySpace,
     lazy: bool,
     consistent: bool,
+    exclusive: bool,
     retention: Retention,
     clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
     validated: Validated,
@@ -93,6 +94,7 @@ impl DynamoLog {
             client,
             space,
             lazy: false,
+            exclusive: false,
             consistent: true,
             retention: Retention::default(),
             clock: Arc::new(Timestamp::now),
@@ -107,6 +109,17 @@ impl DynamoLog {
     #[must_use]
     pub fn with_lazy_initialization(mut self) -> Self {
         self.lazy = true;
+        self
+    }
+
+    /// Leaves evt's two control items out of every commit, which halves the cost of a small one
+    /// and lets commits to different streams run at once. What is stored stays the same.
+    ///
+    /// Use it only on a table that evt does not rebuild views from or change the features of. The
+    /// manifest is read again every minute instead, so a change to it takes that long to be heeded.
+    #[must_use]
+    pub fn with_exclusive_table(mut self) -> Self {
+        self.exclusive = true;
         self
     }
 

@@ -21,6 +21,8 @@ pub(super) struct Unconfirmed {
     pub(super) codes: Vec<Code>,
     /// Whether some send went unanswered, and so may have been applied.
     pub(super) in_doubt: bool,
+    /// The token of such a send, under which asking again is harmless.
+    pub(super) token: String,
     /// What to report if no failed condition explains it.
     pub(super) error: Error,
 }
@@ -50,12 +52,10 @@ fn is_control_collision(codes: &[Code], control: usize) -> bool {
 
 /// The kind of a cancellation in which no condition failed.
 fn kind_of(codes: &[Code], control: usize) -> ErrorKind {
-    if is_control_collision(codes, control) {
+    if is_control_collision(codes, control) || codes.contains(&Code::Throttled) {
         ErrorKind::Transient
     } else if codes.contains(&Code::Collided) {
         ErrorKind::Conflict
-    } else if codes.contains(&Code::Throttled) {
-        ErrorKind::Transient
     } else {
         ErrorKind::Backend
     }
@@ -140,8 +140,19 @@ impl DynamoLog {
         items: Vec<TransactWriteItem>,
         control: usize,
     ) -> Result<(), Unconfirmed> {
-        let mut backoff = CONTENTION.start();
-        let (mut token, mut in_doubt, mut failed_sends) = (String::new(), false, 0);
+        self.send_after(None, doing, &items, control).await
+    }
+
+    /// The same, after an `unanswered` send with that token.
+    pub(super) async fn send_after(
+        &self,
+        unanswered: Option<String>,
+        doing: &str,
+        items: &[TransactWriteItem],
+        control: usize,
+    ) -> Result<(), Unconfirmed> {
+        let (mut backoff, mut in_doubt) = (CONTENTION.start(), unanswered.is_some());
+        let (mut token, mut failed_sends) = (unanswered.unwrap_or_default(), 0);
         loop {
             // Under its first token, a transaction that was applied unseen succeeds again.
             if !in_doubt {
@@ -152,7 +163,11 @@ impl DynamoLog {
                 .transact_write_items()
                 .client_request_token(&token);
             let request = request.set_return_consumed_capacity(self.wants_capacity());
-            let error = match request.set_transact_items(Some(items.clone())).send().await {
+            let error = match request
+                .set_transact_items(Some(items.to_vec()))
+                .send()
+                .await
+            {
                 Ok(reply) => {
                     self.count_write(reply.consumed_capacity());
                     return Ok(());
@@ -183,6 +198,7 @@ impl DynamoLog {
                 return Err(Unconfirmed {
                     codes,
                     in_doubt,
+                    token,
                     error,
                 });
             }

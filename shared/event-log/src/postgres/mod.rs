@@ -13,6 +13,7 @@ mod tls;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
 use deadpool_postgres::Pool;
@@ -47,6 +48,8 @@ pub struct PostgresLog {
     ready: Arc<OnceCell<bool>>,
     /// Set once the table of markers is known to exist.
     has_markers: Arc<OnceCell<()>>,
+    /// The last page had one, so the next is likely to.
+    has_large_events: Arc<AtomicBool>,
 }
 
 impl PostgresLog {

@@ -1,5 +1,7 @@
 //! Reading events, heads and the list of streams.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -9,7 +11,9 @@ use crate::manifest::not_migrated;
 use crate::{EntityId, Error, Event, Metadata, Page, Segment, Sequence, StreamInfo, StreamPage};
 
 /// A page ends with the event that takes it past this many bytes, as on DynamoDB.
-const PAGE_BYTES: i64 = 1024 * 1024;
+const PAGE_BYTES: usize = 1024 * 1024;
+/// Most payloads and metadata are shorter than this.
+const SMALL_BYTES: usize = 2048;
 
 /// Bounds the rows that the server measures for one page, and the streams in one page.
 const MAX_PAGE_ROWS: usize = 1000;
@@ -35,6 +39,14 @@ fn decode(id: &EntityId, row: &Row) -> Result<Event, Error> {
     event().map_err(|why: Error| Error::broken_event(id, sequence, why))
 }
 
+/// Of the payload and the metadata. A broken one is reported when it is decoded.
+fn sizes(row: &Row) -> (usize, usize) {
+    (
+        row.try_get(5).map_or(0, <[u8]>::len),
+        row.try_get(6).map_or(0, str::len),
+    )
+}
+
 impl PostgresLog {
     pub(super) async fn page(
         &self,
@@ -44,6 +56,57 @@ impl PostgresLog {
         limit: usize,
     ) -> Result<Page, Error> {
         let limit = limit.min(MAX_PAGE_ROWS);
+        let params: Params<'_> = &[
+            (&id.as_str(), Type::TEXT),
+            (&first.get(), Type::INT8),
+            (&last.get(), Type::INT8),
+        ];
+        let mut rows = None;
+        if !self.has_large_events.load(Relaxed) {
+            rows = self.small_rows(params, limit + 1).await?;
+        }
+        let rows = match rows {
+            Some(rows) => rows,
+            None => self.measured_rows(params, limit + 1).await?,
+        };
+        let (mut bytes, mut count, mut has_large) = (0, 0, false);
+        while count < limit.min(rows.len()) && bytes < PAGE_BYTES {
+            let (payload, metadata) = sizes(&rows[count]);
+            (bytes, count) = (bytes + payload + metadata, count + 1);
+            has_large |= payload.max(metadata) >= SMALL_BYTES;
+        }
+        self.has_large_events.store(has_large, Relaxed);
+        let more = match rows[..count].last() {
+            Some(row) if column::<i64>(row, 0)? < last.get() => {
+                count < rows.len() || bytes >= PAGE_BYTES
+            }
+            _ => false,
+        };
+        Page::collect(rows[..count].iter().map(|row| decode(id, row)), more)
+    }
+
+    /// Cutting each value short bounds the reply too, and costs the server far less than adding up
+    /// sizes. `None` if that has cut one.
+    async fn small_rows(
+        &self,
+        params: Params<'_>,
+        limit: usize,
+    ) -> Result<Option<Vec<Row>>, Error> {
+        let sql = format!(
+            "SELECT sequence, event_id, event_type, version, entity_type,
+                    substr(payload, 1, {SMALL_BYTES}), metadata::text::varchar({SMALL_BYTES})
+             FROM {} WHERE entity_id = $1 AND sequence BETWEEN $2 AND $3 ORDER BY sequence LIMIT {limit}",
+            self.tables.events,
+        );
+        let rows = or_empty(self.query(&sql, params).await)?;
+        let is_whole = rows
+            .iter()
+            .map(sizes)
+            .all(|(payload, metadata)| payload.max(metadata) < SMALL_BYTES);
+        Ok(is_whole.then_some(rows))
+    }
+
+    async fn measured_rows(&self, params: Params<'_>, limit: usize) -> Result<Vec<Row>, Error> {
         // The innermost query turns the metadata into text once, which is most of the server's work.
         let sql = format!(
             "SELECT * FROM (
@@ -56,19 +119,7 @@ impl PostgresLog {
              WHERE bytes - ({ROW_BYTES}) < {PAGE_BYTES} ORDER BY sequence",
             self.tables.events,
         );
-        let params: Params<'_> = &[
-            (&id.as_str(), Type::TEXT),
-            (&first.get(), Type::INT8),
-            (&last.get(), Type::INT8),
-        ];
-        let rows = or_empty(self.query(&sql, params).await)?;
-        let more = match rows.last() {
-            Some(row) if column::<i64>(row, 0)? < last.get() => {
-                rows.len() == limit || column::<i64>(row, 7)? >= PAGE_BYTES
-            }
-            _ => false,
-        };
-        Page::collect(rows.iter().map(|row| decode(id, row)), more)
+        or_empty(self.query(&sql, params).await)
     }
 
     pub(super) async fn latest(&self, id: &EntityId, count: usize) -> Result<Vec<Event>, Error> {

@@ -2,9 +2,9 @@
 
 mod resource;
 
-use std::{cmp::Ordering, collections::BTreeSet, fmt, panic::AssertUnwindSafe};
+use std::{cmp::Ordering, collections::BTreeSet, fmt, panic::AssertUnwindSafe, time::Duration};
 
-use foldstream_log::ManifestChange;
+use foldstream_log::{Error as LogError, ErrorKind as LogErrorKind, ManifestChange};
 use foldstream_projection::{Application, Deploy, Engine, Plan, Verdict};
 use futures::FutureExt;
 use serde::Serialize;
@@ -12,6 +12,9 @@ use tokio::time::{Instant, timeout_at};
 
 use self::resource::Request;
 use crate::{Error, ErrorKind, Wiring, budget::Budget, error::describe};
+
+/// How long [`prepare`] keeps trying to write the manifest.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What [`prepare`] found and did. It displays as a sentence or two for the operator.
 #[derive(Clone, Debug, Eq, PartialEq, Serialize)]
@@ -45,13 +48,20 @@ pub struct Prepared {
 /// checkpoint would then hide its new events. Also if the [plan](Engine::plan) has a refusal; nothing
 /// is changed then.
 pub async fn prepare(application: &Application, wiring: &Wiring) -> Result<Prepared, Error> {
-    prepare_for(Deploy::Forward, application, wiring).await
+    prepare_for(
+        Deploy::Forward,
+        application,
+        wiring,
+        Instant::now() + PATIENCE,
+    )
+    .await
 }
 
 async fn prepare_for(
     why: Deploy,
     application: &Application,
     wiring: &Wiring,
+    deadline: Instant,
 ) -> Result<Prepared, Error> {
     let failed = |doing| move |cause| Error::caused(ErrorKind::Setup, doing, cause);
     application.validate().map_err(Error::application)?;
@@ -78,8 +88,7 @@ async fn prepare_for(
     if let Some(engine) = &engine {
         judge(why, engine.plan().await)?.ok();
     }
-    let initialized = log
-        .initialize()
+    let initialized = outlasting_commits(deadline, || log.initialize())
         .await
         .map_err(failed("initializing the event log"))?;
     let manifest = log
@@ -101,7 +110,7 @@ async fn prepare_for(
     }
     if !needed.is_subset(&manifest.history_dependent) {
         let change = ManifestChange::AddHistoryDependent(needed.iter().cloned().collect());
-        log.change_manifest(&change)
+        outlasting_commits(deadline, || log.change_manifest(&change))
             .await
             .map_err(failed("declaring the history-dependent entity types"))?;
     }
@@ -117,6 +126,22 @@ async fn prepare_for(
         needs_backfill: unfilled.map(|it| it.projection.to_string()).collect(),
         unchecked: plan.err(),
     })
+}
+
+/// Every commit of a shared log holds the manifest for a moment, so under load a write to it can
+/// lose many times over.
+async fn outlasting_commits<T, F: Future<Output = Result<T, LogError>>>(
+    deadline: Instant,
+    write: impl Fn() -> F,
+) -> Result<T, LogError> {
+    loop {
+        match write().await {
+            Err(error)
+                if error.kind() == LogErrorKind::FeatureManifestChanged
+                    && Instant::now() < deadline => {}
+            result => return result,
+        }
+    }
 }
 
 /// Fails on a refusal. Gives the plan, or else why there is none.
@@ -233,7 +258,7 @@ impl Setup {
         let (application, wiring) = self.0.as_ref().map_err(Error::to_string)?;
         match timeout_at(
             deadline,
-            AssertUnwindSafe(prepare_for(why, application, wiring)).catch_unwind(),
+            AssertUnwindSafe(prepare_for(why, application, wiring, deadline)).catch_unwind(),
         )
         .await
         {

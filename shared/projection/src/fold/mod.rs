@@ -20,6 +20,7 @@ pub(crate) use self::draft::Draft;
 use crate::Destination;
 use crate::catalog::{self, Fact, Permit};
 use crate::definition::Definition;
+use crate::format::outbox::Lease;
 use crate::pass::{Pass, Scope};
 
 /// All that a step depends on, apart from its rows and inputs.
@@ -34,6 +35,8 @@ struct Rules<'a> {
     /// Whether effects are caused at all, and if so, from which time on.
     live_from: Option<Option<Timestamp>>,
     now: Timestamp,
+    /// For claiming outboxes, if their effects can be sent at once.
+    lease: Option<Lease<'a>>,
     /// The most events to take.
     limit: usize,
 }
@@ -78,6 +81,7 @@ impl<'a> Fold<'a> {
             permit: self.rebuild.as_ref().and_then(|it| self.permit(it.reading)),
             live_from: None,
             now: engine.now(),
+            lease: None,
             limit: usize::MAX,
         }
     }

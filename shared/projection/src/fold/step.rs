@@ -477,8 +477,10 @@ impl Step {
                     rules.definition.row_id(&read.key),
                     rules.outbox_table.map(str::to_owned),
                 );
-                writes.push(outbox.extend(read.outbox.last, draft.row.outbox.last, rules.now));
-                writes.extend(draft.effects.iter().map(|effect| outbox.put(effect)));
+                let (added, head) =
+                    outbox.add(&read.outbox, &draft.effects, rules.lease, rules.now);
+                writes.extend(added);
+                draft.row.outbox = head;
             }
         }
         if writes

@@ -11,6 +11,7 @@ use crate::budget::item_weight;
 use crate::catalog;
 use crate::format::row;
 use crate::mutex::lock;
+use crate::outbox::Offer;
 use crate::pass::{Lane, Portion, Purpose, Scope};
 use crate::reason::shortened;
 use crate::store::reads::{READ_WEIGHT, ROW_WEIGHT};
@@ -132,9 +133,12 @@ impl Fold<'_> {
             },
         }
         let engine = self.pass.engine;
+        let destination = self.definition.effects.as_ref().map(|(name, _)| name);
+        let offer = destination.and_then(|name| self.pass.dispatch.offer(engine, name));
         let fold = |reading: &Arc<catalog::Reading>| {
             let rules = Rules {
                 limit,
+                lease: offer.as_ref().map(Offer::lease),
                 permit: self.permit(reading),
                 live_from: Some(engine.live_from),
                 ..self.rules(scope)
@@ -159,6 +163,7 @@ impl Fold<'_> {
             folded = engine.decide(fold).await?.0;
         }
         let (step, writes) = folded;
+        let offer = offer.filter(|_| step.counts.effects_stored > 0);
         let attempt = match writes {
             Ok(writes) => {
                 weight += writes.iter().map(write_weight).sum::<usize>();
@@ -167,7 +172,23 @@ impl Fold<'_> {
             }
             Err(reason) => Attempt::Unstorable(reason),
         };
+        if matches!(attempt, Attempt::Stored) {
+            self.pass_on_effects(&step, offer.as_ref());
+        }
         Ok(Ok((attempt, step, weight)))
+    }
+
+    fn pass_on_effects(&self, step: &Step, offer: Option<&Offer>) {
+        for (key, draft) in step.drafts.iter().filter(|(_, it)| !it.effects.is_empty()) {
+            let hand_over = |offer| {
+                self.pass
+                    .dispatch
+                    .hand_over(offer, self.definition.row_id(key), &draft.row.outbox)
+            };
+            if !offer.is_some_and(hand_over) {
+                lock(&self.pass.undrained).insert(key.clone());
+            }
+        }
     }
 
     fn close_finished(&self, scope: Scope<'_>, rows: &RowsByKey, inputs: &mut Vec<Input>) {
@@ -219,9 +240,6 @@ impl Fold<'_> {
         for (key, draft) in step.drafts {
             if let Some(outcome) = draft.outcome {
                 self.report_row(&key, outcome);
-            }
-            if !draft.effects.is_empty() {
-                lock(&self.pass.undrained).insert(key.clone());
             }
             rows.insert(key, draft.row);
         }

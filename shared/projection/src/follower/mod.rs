@@ -28,11 +28,10 @@ mod delivery;
 mod retry;
 mod skip;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 pub use self::catch_up::{Progress, Span};
 pub(crate) use self::retry::{Retried, Retry};
@@ -60,8 +59,8 @@ pub(crate) struct Follower<'a> {
 pub(crate) struct Following<'a> {
     pub(crate) pass: Pass<'a>,
     role: Role<'a>,
-    /// A drain has used up its time and sent nothing, so further effects are left to the sweep.
-    drain_timed_out: AtomicBool,
+    /// When the last events were folded.
+    folded: Mutex<Instant>,
     refills: bool,
 }
 
@@ -117,7 +116,7 @@ impl<'a> Follower<'a> {
         Ok(Following {
             pass,
             role,
-            drain_timed_out: false.into(),
+            folded: Instant::now().into(),
             refills: false,
         })
     }
@@ -134,9 +133,33 @@ impl Following<'_> {
     pub(crate) async fn handle(&self, events: &[Arc<SharedEvent>], deadline: Instant) {
         let pass = &self.pass;
         match self.role {
-            Role::Fold(definition) => Fold::new(pass, definition).handle(events, deadline).await,
+            Role::Fold(definition) => self.fold(definition, events, deadline).await,
             Role::Publish(sink) => Publishing::new(pass, sink).handle(events, deadline).await,
         }
+    }
+
+    /// Effects that the steps claim are sent beside the fold.
+    async fn fold(&self, definition: &Definition, events: &[Arc<SharedEvent>], deadline: Instant) {
+        let (pass, stop) = (&self.pass, wind_down(deadline));
+        let claims = pass.dispatch.open(stop);
+        let fold = async {
+            Fold::new(pass, definition).handle(events, deadline).await;
+            pass.dispatch.close();
+            *lock(&self.folded) = Instant::now();
+        };
+        let send = timeout_at(
+            deadline,
+            self.drainer()
+                .drain_claimed(&pass.dispatch, claims, stop)
+                .boxed(),
+        );
+        let ((), left) = futures::join!(fold, send);
+        lock(&pass.undrained).extend(left.into_iter().flatten().map(|row| row.key));
+    }
+
+    fn drainer(&self) -> Drainer<'_> {
+        let pass = &self.pass;
+        Drainer::new(pass.engine, &pass.tally, pass.budget.effects.clone())
     }
 
     /// Moves new lanes past what the consumer is known to have handled, which saves reading it.
@@ -215,17 +238,17 @@ impl Following<'_> {
             .check(by(deadline, self.pass.park_failures().map(Ok)).await);
     }
 
-    /// Sends the effects that the pass has stored since the last call.
+    /// Sends the effects that the pass has stored since the last call, and has not claimed.
     async fn drain(&self, deadline: Instant) {
         let (pass, keys) = (&self.pass, std::mem::take(&mut *lock(&self.pass.undrained)));
         if let Role::Fold(definition) = self.role {
             let rows = keys.iter().map(|key| definition.row_id(key)).collect();
-            let drainer = Drainer::new(pass.engine, &pass.tally, pass.budget.effects.clone());
+            let folded = *lock(&self.folded);
             // Waiting for a destination that hangs after every round would leave no time for folding.
-            if !self.drain_timed_out.load(Ordering::Relaxed)
-                && !drainer.drain_fresh(rows, deadline).await
+            if !pass.dispatch.has_timed_out()
+                && !self.drainer().drain_fresh(rows, folded, deadline).await
             {
-                self.drain_timed_out.store(true, Ordering::Relaxed);
+                pass.dispatch.time_out();
             }
         }
     }

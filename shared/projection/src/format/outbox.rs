@@ -1,10 +1,15 @@
-//! A row's outbox: a head item, and an item for each effect that has not been sent.
+//! A row's outbox: a head item, and an item for each effect that has not been sent, unless the head
+//! holds it.
+
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
 use super::sweep::{self, NEVER, Work};
 use super::{Fields, item, keys, number, remove, set, text, time, unchanged};
-use crate::store::{Action, Condition, Edit, Item, Key, Query, Range, Write};
+use crate::store::{
+    Action, AttributeValue, Condition, Edit, Item, Key, Query, Range, Write, limits,
+};
 use crate::{Effect, Error, RowId};
 
 const LAST: &str = "_last";
@@ -13,6 +18,9 @@ const RETIRED: &str = "_retired";
 const CLAIM: &str = "_claim";
 const ATTEMPTS: &str = "_attempts";
 const REASON: &str = "_reason";
+const HELD: &str = "_held";
+/// With this much in it, a head still takes one read unit.
+const MAX_HELD_BYTES: usize = 3_500;
 /// Beyond any real outbox, and far enough from the end of `i64` that counting on cannot overflow.
 const MAX_POSITION: i64 = 1 << 62;
 
@@ -39,6 +47,15 @@ pub(crate) struct Head {
     /// Failed attempts at the next effect, and why the last one failed.
     pub(crate) attempts: u32,
     pub(crate) reason: Option<String>,
+    /// By position, the effects that have no item of their own.
+    pub(crate) held: BTreeMap<i64, Item>,
+}
+
+/// The terms on which a transaction claims the idle outboxes that it adds effects to.
+#[derive(Clone, Copy)]
+pub(crate) struct Lease<'a> {
+    pub(crate) token: &'a str,
+    pub(crate) until: i64,
 }
 
 impl Head {
@@ -54,6 +71,12 @@ impl Head {
             claim: fields.text(CLAIM)?.map(str::to_owned),
             attempts: fields.number(ATTEMPTS)?.unwrap_or(0),
             reason: fields.text(REASON)?.map(str::to_owned),
+            held: fields
+                .map(HELD)?
+                .iter()
+                .flat_map(|it| it.0)
+                .filter_map(held_effect)
+                .collect(),
         };
         if ![0, head.retired, head.sent, head.last, MAX_POSITION].is_sorted() {
             return Err(fields.invalid(SENT, "a position from \"_retired\" through \"_last\""));
@@ -72,6 +95,15 @@ impl Head {
 
     pub(crate) fn is_due(&self, now: Timestamp) -> bool {
         self.due.is_some_and(|due| due <= now.as_millisecond())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.due.is_none() && self.claim.is_none() && self.retired == self.last
+    }
+
+    /// Whether no effect is left that has an item to delete.
+    pub(crate) fn holds_the_rest(&self) -> bool {
+        (self.retired + 1..=self.last).all(|position| self.held.contains_key(&position))
     }
 
     pub(crate) fn is_parked(&self) -> bool {
@@ -112,36 +144,69 @@ impl Outbox {
         Write::new(self.head_key(), Action::Update(edits)).only_if(condition)
     }
 
-    /// Raises the last position, leaving a claim or a backoff as it is.
-    pub(crate) fn extend(&self, from: i64, to: i64, now: Timestamp) -> Write {
-        let edits = vec![
+    /// Adds `effects`, which follow on from `read`, and gives the head as that leaves it. A claim or a
+    /// backoff stays. With a `lease`, an idle outbox is claimed, and its head holds small effects.
+    pub(crate) fn add(
+        &self,
+        read: &Head,
+        effects: &[Effect],
+        lease: Option<Lease<'_>>,
+        now: Timestamp,
+    ) -> (Vec<Write>, Head) {
+        let mut head = read.clone();
+        head.last += effects.len() as i64;
+        let (mut edits, mut guards) = (
+            self.extension(head.last),
+            vec![unchanged(LAST, (read.last > 0).then(|| number(read.last)))],
+        );
+        let mut items: Vec<_> = effects.iter().map(|it| (it.position, encode(it))).collect();
+        match lease.filter(|_| read.is_idle()) {
+            None => {
+                head.due.get_or_insert(now.as_millisecond());
+                edits.push(Edit::SetIfAbsent(
+                    sweep::DUE.into(),
+                    number(now.as_millisecond()),
+                ));
+            }
+            Some(Lease { token, until }) => {
+                (head.claim, head.due) = (Some(token.to_owned()), Some(until));
+                edits.extend([set(CLAIM, text(token)), set(sweep::DUE, number(until))]);
+                guards.push(Condition::Absent(sweep::DUE.into()));
+                if items
+                    .iter()
+                    .map(|(_, it)| limits::item_size(it))
+                    .sum::<usize>()
+                    <= MAX_HELD_BYTES
+                {
+                    head.held = items.drain(..).collect();
+                    let held = head
+                        .held
+                        .iter()
+                        .map(|(at, it)| (at.to_string(), AttributeValue::M(it.clone())));
+                    edits.push(set(HELD, AttributeValue::M(held.collect())));
+                }
+            }
+        }
+        let puts = items
+            .into_iter()
+            .map(|(at, item)| Write::new(self.effect_key(at), Action::Put(item)));
+        (
+            std::iter::once(self.update(edits, Condition::All(guards)))
+                .chain(puts)
+                .collect(),
+            head,
+        )
+    }
+
+    fn extension(&self, to: i64) -> Vec<Edit> {
+        vec![
             set("_projection", text(&self.row.projection)),
             set("_version", number(self.row.version)),
             set("_key", text(&self.row.key)),
             set(LAST, number(to)),
             Edit::SetIfAbsent(SENT.into(), number(0)),
             set(sweep::SHARD, text(Work::Effects.shard(&self.partition))),
-            Edit::SetIfAbsent(sweep::DUE.into(), number(now.as_millisecond())),
-        ];
-        self.update(edits, unchanged(LAST, (from > 0).then(|| number(from))))
-    }
-
-    pub(crate) fn put(&self, effect: &Effect) -> Write {
-        let mut body = item([
-            ("_id", text(&effect.id)),
-            ("_position", number(effect.position)),
-            ("_event", text(&effect.event_id)),
-            ("_destination", text(&effect.destination)),
-            ("_body", text(&effect.body)),
-            ("_stored", time(effect.stored)),
-        ]);
-        body.extend(
-            effect
-                .traceparent
-                .iter()
-                .map(|value| ("_traceparent".to_owned(), text(value))),
-        );
-        Write::new(self.effect_key(effect.position), Action::Put(body))
+        ]
     }
 
     pub(crate) fn decode(&self, item: &Item) -> Result<Effect, Error> {
@@ -193,6 +258,13 @@ impl Outbox {
             Condition::AtMost(SENT.into(), sent - 1),
             unchanged(CLAIM, read.claim.as_deref().map(text)),
         ];
+        if read
+            .held
+            .last_key_value()
+            .is_some_and(|(last, _)| *last <= sent)
+        {
+            edits.push(remove(HELD));
+        }
         match (&read.claim, &read.reason) {
             (Some(_), _) => {}
             (None, Some(_)) => edits.push(set(sweep::DUE, number(now.as_millisecond()))),
@@ -201,10 +273,14 @@ impl Outbox {
         self.update(edits, Condition::All(guards))
     }
 
-    /// Leaves the sweep, unless effects were added after `last`.
+    /// Records that all through `last` is sent and deleted, and leaves the sweep, unless effects were added.
     pub(crate) fn finish(&self, token: &str, last: i64) -> Write {
         let edits = vec![
+            set(SENT, number(last)),
             set(RETIRED, number(last)),
+            remove(HELD),
+            remove(ATTEMPTS),
+            remove(REASON),
             remove(CLAIM),
             remove(sweep::SHARD),
             remove(sweep::DUE),
@@ -259,10 +335,36 @@ impl Outbox {
 
     /// Keeps a skipped effect for the record, out of the way of the drain.
     pub(crate) fn keep_skipped(&self, effect: &Effect) -> Write {
-        Write {
-            key: self.key(format!("skipped#{:019}", effect.position)),
-            ..self.put(effect)
-        }
+        Write::new(
+            self.key(format!("skipped#{:019}", effect.position)),
+            Action::Put(encode(effect)),
+        )
+    }
+}
+
+fn encode(effect: &Effect) -> Item {
+    let mut body = item([
+        ("_id", text(&effect.id)),
+        ("_position", number(effect.position)),
+        ("_event", text(&effect.event_id)),
+        ("_destination", text(&effect.destination)),
+        ("_body", text(&effect.body)),
+        ("_stored", time(effect.stored)),
+    ]);
+    body.extend(
+        effect
+            .traceparent
+            .iter()
+            .map(|value| ("_traceparent".to_owned(), text(value))),
+    );
+    body
+}
+
+/// One in another form is left out, and is then reported as missing.
+fn held_effect((position, effect): (&String, &AttributeValue)) -> Option<(i64, Item)> {
+    match effect {
+        AttributeValue::M(item) => Some((position.parse().ok()?, item.clone())),
+        _ => None,
     }
 }
 

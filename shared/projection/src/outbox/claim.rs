@@ -8,6 +8,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
+use super::Drainer;
+use super::fresh::Claimed;
+use super::post::{Post, Ticket};
 use crate::budget::{Pool, item_weight, page_weight};
 use crate::format::outbox::{Head, Outbox};
 use crate::format::sweep::{NEVER, due_after, due_after_failures};
@@ -57,6 +60,9 @@ pub(super) struct Claim<'a> {
     engine: &'a Engine,
     outbox: &'a Outbox,
     tally: &'a Tally,
+    post: &'a Post,
+    /// Until the first send.
+    ticket: Option<Ticket>,
     token: String,
     head: Head,
     /// No send starts after this, so that each ends inside the lease.
@@ -71,28 +77,57 @@ pub(super) struct Claim<'a> {
 }
 
 impl<'a> Claim<'a> {
-    /// Claims the outbox, if it is due and nobody else is sending.
-    pub(super) async fn take(
-        engine: &'a Engine,
-        tally: &'a Tally,
+    fn new(
+        drainer: &'a Drainer<'_>,
         outbox: &'a Outbox,
+        token: String,
+        ticket: Ticket,
         stop: Instant,
-    ) -> Result<Option<Self>, Error> {
-        let (token, head) = (ulid::Ulid::generate().to_string(), Head::default());
-        let mut claim = Self {
-            engine,
+    ) -> Self {
+        Self {
+            engine: drainer.engine,
             outbox,
-            tally,
+            tally: drainer.tally,
+            post: &drainer.post,
+            ticket: Some(ticket),
             token,
-            head,
+            head: Head::default(),
             last_start: stop,
             stop,
             first_send: None,
             suspect_through: 0,
-        };
+        }
+    }
+
+    /// Claims the outbox, if it is due and nobody else is sending.
+    pub(super) async fn take(
+        drainer: &'a Drainer<'_>,
+        outbox: &'a Outbox,
+        stop: Instant,
+    ) -> Result<Option<Self>, Error> {
+        let token = ulid::Ulid::generate().to_string();
+        let mut claim = Self::new(drainer, outbox, token, drainer.post.expect(), stop);
         let is_taken = claim.try_take().await?
             || (claim.end_expired_claim().await? && claim.try_take().await?);
         Ok(is_taken.then_some(claim))
+    }
+
+    /// Goes on with a claim that a row's transaction has taken.
+    pub(super) fn resume(
+        drainer: &'a Drainer<'_>,
+        outbox: &'a Outbox,
+        claimed: Claimed,
+        stop: Instant,
+    ) -> Self {
+        let (token, settings) = (
+            claimed.head.claim.clone().unwrap_or_default(),
+            drainer.engine.settings(),
+        );
+        Self {
+            head: claimed.head,
+            last_start: stop.min(claimed.since + settings.lease - settings.send_timeout),
+            ..Self::new(drainer, outbox, token, claimed.ticket, stop)
+        }
     }
 
     async fn try_take(&mut self) -> Result<bool, Error> {
@@ -166,18 +201,19 @@ impl<'a> Claim<'a> {
         loop {
             self.retire().await?;
             let before = self.head.sent;
-            if self.head.sent >= self.head.last {
-                if self
-                    .engine
-                    .write(self.outbox.finish(&self.token, self.head.sent))
-                    .await?
-                    != Written::Refused
-                {
+            if before < self.head.last {
+                let (sent, halt) = self.send_page(turn, pages).await?;
+                // With no item to delete, one write both records and finishes.
+                if sent == self.head.last && self.head.holds_the_rest() && self.finish().await? {
                     return Ok(None);
                 }
-            } else if let Some(halt) = self.send_page(turn, pages).await? {
-                self.retire().await?;
-                return Ok(Some(halt));
+                self.record(sent).await?;
+                if halt.is_some() {
+                    self.retire().await?;
+                    return Ok(halt);
+                }
+            } else if self.finish().await? {
+                return Ok(None);
             }
             if self.head.sent > before {
                 looks.reset();
@@ -203,6 +239,11 @@ impl<'a> Claim<'a> {
         }
     }
 
+    async fn finish(&self) -> Result<bool, Error> {
+        let finish = self.outbox.finish(&self.token, self.head.last);
+        Ok(self.engine.write(finish).await? != Written::Refused)
+    }
+
     async fn read_page(&self) -> Result<Vec<Item>, Error> {
         let mut query = self.outbox.unsent(self.head.sent);
         query.limit = if self.head.sent < self.suspect_through {
@@ -210,6 +251,16 @@ impl<'a> Claim<'a> {
         } else {
             PAGE
         };
+        let next = self.head.sent + 1;
+        if self.head.held.contains_key(&next) {
+            return Ok(self
+                .head
+                .held
+                .range(next..)
+                .take(query.limit)
+                .map(|(_, it)| it.clone())
+                .collect());
+        }
         loop {
             let page = self.engine.query(&query).await?;
             if !page.items.is_empty() || page.cursor.is_none() {
@@ -219,12 +270,15 @@ impl<'a> Claim<'a> {
         }
     }
 
-    /// Sends a page for as long as its positions follow on, and records how far it got.
-    async fn send_page(&mut self, turn: Turn, pages: &Pool) -> Result<Option<Halt>, Error> {
-        let unsent = usize::try_from(self.head.last - self.head.sent).unwrap_or(PAGE);
-        let lease = timeout_at(self.last_start, pages.reserve(page_weight(unsent))).await;
+    /// Sends a page for as long as its positions follow on, and says how far it got.
+    async fn send_page(&mut self, turn: Turn, pages: &Pool) -> Result<(i64, Option<Halt>), Error> {
+        let weight = match self.head.held.contains_key(&(self.head.sent + 1)) {
+            true => 0,
+            false => page_weight(usize::try_from(self.head.last - self.head.sent).unwrap_or(PAGE)),
+        };
+        let lease = timeout_at(self.last_start, pages.reserve(weight)).await;
         let Some(mut lease) = lease.ok().filter(|_| Instant::now() < self.last_start) else {
-            return Ok(Some(Halt::Time));
+            return Ok((self.head.sent, Some(Halt::Time)));
         };
         let page = self.read_page().await?;
         lease.resize(page.iter().map(item_weight).sum());
@@ -243,20 +297,20 @@ impl<'a> Claim<'a> {
                 break;
             }
         }
-        if sent > self.head.sent {
-            // Recorded before they are deleted, or a crash between would leave a hole for good.
-            self.record(sent).await?;
-            self.head = Head {
-                sent,
-                last: self.head.last.max(sent),
-                attempts: 0,
-                ..std::mem::take(&mut self.head)
-            };
-        }
-        Ok(halt)
+        Ok((sent, halt))
     }
 
-    async fn record(&self, sent: i64) -> Result<(), Error> {
+    /// Effects are recorded before they are deleted, or a crash between would leave a hole for good.
+    async fn record(&mut self, sent: i64) -> Result<(), Error> {
+        if sent > self.head.sent {
+            self.store_sent(sent).await?;
+            (self.head.sent, self.head.last, self.head.attempts) =
+                (sent, self.head.last.max(sent), 0);
+        }
+        Ok(())
+    }
+
+    async fn store_sent(&self, sent: i64) -> Result<(), Error> {
         let (engine, mut read) = (self.engine, self.head.clone());
         let mut backoff = engine.settings().conflicts.start();
         loop {
@@ -275,6 +329,7 @@ impl<'a> Claim<'a> {
     }
 
     async fn send(&mut self, effect: &Effect, turn: Turn) -> Result<(), Halt> {
+        self.ticket = None;
         if let Some((began, first)) = self.first_send.as_ref().filter(|_| turn != Turn::Whole)
             && (began.elapsed() >= TURN || (turn == Turn::First && *first != effect.destination))
         {
@@ -304,7 +359,7 @@ impl<'a> Claim<'a> {
         }
         let limit = self.engine.settings().send_timeout;
         let deadline = self.stop.min(Instant::now() + limit);
-        let answer = timeout_at(deadline, destination.send(effect, deadline)).await;
+        let answer = timeout_at(deadline, destination.send(effect, self.post, deadline)).await;
         match answer.unwrap_or_else(|_| Answer::Retry(format!("no answer within {limit:?}"))) {
             Answer::Done => self.tally.count(|counts| counts.effects_sent += 1),
             Answer::Retry(_) if Instant::now() >= self.stop => return Err(Halt::Time),
@@ -317,12 +372,14 @@ impl<'a> Claim<'a> {
     /// Deletes the effects that are sent, also those that a crashed drainer left.
     async fn retire(&mut self) -> Result<(), Error> {
         while self.head.retired < self.head.sent {
-            let keys: Vec<_> = (self.head.retired + 1..=self.head.sent)
-                .take(MAX_DELETES)
-                .map(|at| self.outbox.effect_key(at))
-                .collect();
-            self.engine.delete(&keys).await?;
-            self.head.retired += keys.len() as i64;
+            let through = self.head.sent.min(self.head.retired + MAX_DELETES as i64);
+            let items =
+                (self.head.retired + 1..=through).filter(|at| !self.head.held.contains_key(at));
+            let keys: Vec<_> = items.map(|at| self.outbox.effect_key(at)).collect();
+            if !keys.is_empty() {
+                self.engine.delete(&keys).await?;
+            }
+            self.head.retired = through;
         }
         Ok(())
     }

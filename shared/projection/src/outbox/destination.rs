@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use foldstream_messaging::{Message, Outcome, Sink, deliver};
+use foldstream_messaging::{Message, Outcome, Sink};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use jiff::Timestamp;
@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
+use super::post::Post;
 use crate::{RowId, user_code};
 
 /// The `detail-type` of an effect on an EventBridge bus.
@@ -183,16 +184,16 @@ impl Destination {
         }
     }
 
-    pub(crate) async fn send(&self, effect: &Effect, deadline: Instant) -> Answer {
+    pub(super) async fn send(&self, effect: &Effect, post: &Post, deadline: Instant) -> Answer {
         match &self.0 {
             Route::Aws(_, None) => Answer::Retry(format!(
                 "destination {:?} is not connected",
                 effect.destination
             )),
             Route::Aws(address, Some(sink)) => {
-                match deliver(&**sink, &[effect.message(address)], deadline)
+                match post
+                    .send(&effect.destination, sink, effect.message(address), deadline)
                     .await
-                    .pop()
                 {
                     Some(Outcome::Sent) => Answer::Done,
                     Some(Outcome::Never(reason)) => Answer::Never(reason),

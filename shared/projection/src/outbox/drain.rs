@@ -8,14 +8,17 @@ use futures::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::Instant;
 
 use super::claim::{Claim, Halt, Turn};
+use super::fresh::{Claimed, Dispatch};
+use super::post::Post;
 use crate::budget::{Budget, Pool};
 use crate::deadline::{by, wind_down};
 use crate::report::Tally;
 use crate::{Engine, Error, Report, RowId};
 
 pub(crate) struct Drainer<'a> {
-    engine: &'a Engine,
-    tally: &'a Tally,
+    pub(super) engine: &'a Engine,
+    pub(super) tally: &'a Tally,
+    pub(super) post: Post,
     /// For the pages of effects that are being sent.
     pages: Pool,
 }
@@ -41,15 +44,52 @@ impl<'a> Drainer<'a> {
         Self {
             engine,
             tally,
+            post: Post::default(),
             pages,
         }
     }
 
-    /// Sends effects that were just stored, for a short while: a slow destination must not stall
-    /// the shard. False if that time ran out with nothing sent.
-    pub(crate) async fn drain_fresh(&self, rows: Vec<RowId>, deadline: Instant) -> bool {
+    /// Sends the effects of outboxes as their claims are stored, each for a short while. Gives the
+    /// rows whose lease was too short for them.
+    pub(crate) async fn drain_claimed(
+        mut self,
+        dispatch: &Dispatch,
+        claims: impl Stream<Item = Claimed>,
+        stop: Instant,
+    ) -> Vec<RowId> {
+        self.post = dispatch.post.clone();
+        let sent = || self.tally.with(|report| report.counts.effects_sent);
+        let drain = async |claimed: Claimed| {
+            let (outbox, before) = (self.engine.outbox_of(claimed.row.clone()), sent());
+            let stop = stop.min(Instant::now() + self.engine.settings().drain_time);
+            let halt = Claim::resume(&self, &outbox, claimed, stop)
+                .drain(Turn::Whole, &self.pages)
+                .await;
+            dispatch.settle();
+            let is_cut_short = matches!(self.tally.check(halt)?, Some(Halt::Time));
+            if is_cut_short && sent() == before {
+                dispatch.time_out();
+            }
+            (is_cut_short && Instant::now() < stop).then_some(outbox.row)
+        };
+        claims
+            .map(drain)
+            .buffer_unordered(usize::MAX)
+            .filter_map(ready)
+            .collect()
+            .await
+    }
+
+    /// Sends effects that were stored by `folded` and not claimed, for a short while from then: a slow
+    /// destination must not stall the shard. False if that time ran out with nothing sent.
+    pub(crate) async fn drain_fresh(
+        &self,
+        rows: Vec<RowId>,
+        folded: Instant,
+        deadline: Instant,
+    ) -> bool {
         let settings = self.engine.settings();
-        let stop = wind_down(deadline).min(Instant::now() + settings.drain_time);
+        let stop = wind_down(deadline).min(folded + settings.drain_time);
         let sent = || self.tally.with(|report| report.counts.effects_sent);
         let before = sent();
         let drain = self.drain_rows(stream::iter(rows), settings.concurrency, Turn::Whole, stop);
@@ -117,7 +157,7 @@ impl<'a> Drainer<'a> {
     async fn drain_row(&self, row: &RowId, turn: Turn, stop: Instant) -> Result<bool, Error> {
         let outbox = self.engine.outbox_of(row.clone());
         while Instant::now() < stop {
-            let claim = Claim::take(self.engine, self.tally, &outbox, stop).await?;
+            let claim = Claim::take(self, &outbox, stop).await?;
             let Some(mut claim) = claim else {
                 return Ok(false);
             };

@@ -83,7 +83,12 @@ impl Engine {
                 .await?;
             let described = heads.drain(..read.large.len()).zip(read.large);
             let page = described.map(|((row, head), item)| Pending {
-                next: item.and_then(|item| self.outbox_of(row.clone()).decode(&item).ok()),
+                next: head
+                    .held
+                    .get(&(head.sent + 1))
+                    .cloned()
+                    .or(item)
+                    .and_then(|item| self.outbox_of(row.clone()).decode(&item).ok()),
                 count: u64::try_from(head.last - head.sent).unwrap_or(0),
                 attempts: head.attempts,
                 reason: head.reason.clone(),

@@ -22,6 +22,7 @@ use crate::budget::Budget;
 use crate::catalog::Rider;
 use crate::format::skips::Skips;
 use crate::mutex::lock;
+use crate::outbox::Dispatch;
 use crate::reason::shortened;
 use crate::report::Tally;
 use crate::store::reads::ReadSize;
@@ -47,7 +48,8 @@ pub(crate) struct Pass<'a> {
     /// It folds and stores, so it needs the catalog.
     pub(crate) is_folding: bool,
     pub(crate) tally: Tally,
-    /// The keys of the rows that have effects to send.
+    pub(crate) dispatch: Dispatch,
+    /// The keys of the rows that have effects to send, and no claim of this pass's.
     pub(crate) undrained: Mutex<BTreeSet<String>>,
     streams: Mutex<BTreeMap<EntityId, StreamState>>,
     /// Held while parking, so that no stream is parked twice.
@@ -112,6 +114,7 @@ impl<'a> Pass<'a> {
             consumer,
             history,
             budget,
+            dispatch: Dispatch::default(),
             parking,
             is_folding: false,
             rows_per_read,

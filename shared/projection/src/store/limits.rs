@@ -3,7 +3,7 @@
 use foldstream_log::attributes;
 use serde_dynamo::AttributeValue;
 
-use super::{Action, Edit, Key, KeyValue, Write};
+use super::{Action, Edit, Item, Key, KeyValue, Write};
 
 /// DynamoDB's limit on the keys of a batch read, and on the writes of a transaction.
 pub(crate) const MAX_ACTIONS: usize = 100;
@@ -50,11 +50,15 @@ pub(crate) fn check_key(key: &Key) -> Result<usize, String> {
         })
 }
 
+pub(crate) fn item_size(item: &Item) -> usize {
+    attributes::size(item, number_size)
+}
+
 fn write_size(write: &Write) -> Result<usize, String> {
     let body = match &write.action {
         Action::Put(item) => {
             item.values().try_for_each(|value| check_value(value, 0))?;
-            attributes::size(item, number_size)
+            item_size(item)
         }
         Action::Update(edits) => edits.iter().map(edit_size).sum::<Result<usize, _>>()?,
         Action::Delete => 0,

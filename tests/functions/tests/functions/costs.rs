@@ -100,7 +100,8 @@ fn only(work: &str) -> (Application, Feed) {
 /// What it costs to add items, each of another product, to orders that are already placed.
 async fn cost(work: &str, (streams, each): (usize, i64)) -> String {
     let topic = if work == "FIFO" { 1..2 } else { 0..1 };
-    let world = World::publishing_to(&DESTINATIONS[topic]).await;
+    let mut world = World::publishing_to(&DESTINATIONS[topic]).await;
+    world.set("EVENTS_EXCLUSIVE", (work == "exclusive").to_string());
     let (till, wiring) = Till::on(&world);
     let log = wiring.log().await.unwrap();
     let (application, feed) = only(work);
@@ -132,7 +133,7 @@ async fn cost(work: &str, (streams, each): (usize, i64)) -> String {
         cost = till.take(events.len());
         let payload = stream_batch(&events);
         let response = match work {
-            "append" | "backfill" => continue,
+            "append" | "exclusive" | "backfill" => continue,
             "standard" | "FIFO" => publisher.handle(&payload, deadline()).await,
             _ => projector.handle(&payload, deadline()).await,
         };
@@ -164,6 +165,7 @@ async fn the_manual_gives_the_capacity_units_of_an_event() {
     let mut lines = Vec::new();
     for (work, label) in [
         ("append", "Appending, one commit for each stream"),
+        ("exclusive", "The same, on an exclusive log"),
         ("standard", "Publishing to standard destinations"),
         ("FIFO", "Publishing to a FIFO destination"),
         ("order-balance", "`order-balance`: checkpoints in the row"),

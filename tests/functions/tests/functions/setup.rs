@@ -290,3 +290,20 @@ async fn a_role_without_access_to_the_views_table_still_prepares_the_log_and_say
         "{answer}"
     );
 }
+
+#[tokio::test]
+async fn the_manifest_is_written_however_often_commits_are_in_its_way() {
+    let world = World::new().await;
+    let collisions = world.services.inject(
+        When::operation("PutItem").on("events").times(25),
+        Fault::Conflict,
+    );
+    assert_eq!(create(&world).await["Status"], "SUCCESS");
+    assert_eq!(
+        (
+            collisions.hits(),
+            world.log.manifest().await.unwrap().history_dependent.len()
+        ),
+        (25, 3)
+    );
+}

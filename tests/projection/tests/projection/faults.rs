@@ -6,7 +6,7 @@ use foldstream_projection::{ErrorKind, Feed, RowOutcome};
 use serde_json::json;
 
 use crate::till::{FAILS, PLACEMENTS, rang, ringing, row_id};
-use crate::world::{EVENTS, VIEWS, World, ample, deliver, event, note};
+use crate::world::{EVENTS, HOUR, VIEWS, World, ample, deliver, event, note};
 
 const TRANSACT: &str = "TransactWriteItems";
 
@@ -34,6 +34,8 @@ async fn a_write_whose_reply_is_lost_is_folded_once_with_one_effect() {
         assert_eq!((lost.hits() > 0, first.is_done(0)), (true, losses == 1));
         world.services.heal();
         deliver(&engine, &events).await;
+        // The transaction took a claim, which has to run out.
+        world.wait(HOUR);
         assert!(engine.sweep(ample()).await.errors.is_empty());
         assert_eq!(world.total(placement, "r").await, Some(5));
         assert_eq!(world.queued(), [1]);
@@ -142,7 +144,15 @@ async fn a_history_and_an_outbox_are_read_past_short_and_empty_pages() {
         world.services.inject(query(), Fault::ShortPage(3));
         world.services.inject(query().times(2), Fault::EmptyPage)
     });
-    let report = deliver(&world.engine(world.bug.loud(InRow)), &events[7..]).await;
+    // A sweep's effects have items of their own, which it must query.
+    let engine = world.build(
+        world
+            .application()
+            .with_settings(crate::world::undrained())
+            .projector(world.bug.loud(InRow)),
+    );
+    let report = deliver(&engine, &events[7..]).await;
+    assert!(engine.drain(&row_id("r"), ample()).await.errors.is_empty());
     assert_eq!(empties.map(|empty| empty.hits()), [2, 2]);
     assert_eq!(
         (report.counts.folded, world.positions()),

@@ -44,6 +44,14 @@ fn golden_with_additions() -> Value {
     (items[1]["_kept"], items[5]["_kept"]) = (json!([]), json!([]));
     (items[2]["_marks"], items[5]["_marks"]) = (json!({"t": [mark(3)]}), json!({"t": [mark(4)]}));
     (items[6]["_marks"], items[8]["_skips"]["4"]["mark"]) = (json!([mark(3)]), mark(4));
+    let mut second = items.as_array_mut().unwrap().remove(3);
+    second
+        .as_object_mut()
+        .unwrap()
+        .retain(|name, _| name.starts_with('_'));
+    let mut first = second.clone();
+    (first["_id"], first["_position"]) = (json!("f6839fa15786ca13044df4825621ee59"), json!(1));
+    items[3]["_held"] = json!({"1": first, "2": second});
     items
 }
 

@@ -8,6 +8,7 @@ mod cost;
 mod damage;
 mod declarations;
 mod decoding;
+mod dispatch;
 mod faults;
 mod folding;
 mod format;

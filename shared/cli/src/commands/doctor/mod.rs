@@ -1,5 +1,6 @@
 mod catalog;
 mod destinations;
+mod exclusive;
 mod log;
 mod tables;
 
@@ -102,6 +103,7 @@ impl Command {
         let limit = if self.all { usize::MAX } else { self.streams };
         let mut checks = tables::check(&wiring).await?;
         checks.extend(log::check(&wiring, application, limit).await);
+        checks.extend(exclusive::check(&wiring, limit).await?);
         checks.extend(catalog::check(&wiring, application, limit).await);
         checks.extend(destinations::check(&wiring, application).await);
 

@@ -106,3 +106,35 @@ async fn tables_of_the_wrong_shape_are_found() {
         assert!(details.contains(fault), "{details}");
     }
 }
+
+#[tokio::test]
+async fn signs_of_evt_are_a_problem_on_an_exclusive_log() {
+    let (stack, mut variables) = delivered().await;
+    let verdict = |variables: &Variables| {
+        let lines = cli(variables, "doctor --json").out;
+        let line = lines
+            .lines()
+            .map(|it| it.parse::<Value>().unwrap())
+            .find(|it| it["check"] == "exclusive");
+        line.map(|it| it["verdict"].clone())
+    };
+    assert_eq!(verdict(&variables), None);
+    variables.insert("EVENTS_EXCLUSIVE".into(), "true".into());
+    assert_eq!(verdict(&variables), Some("ok".into()));
+    for (pk, sk) in [
+        ("SYSTEM#REBUILD", 0),
+        ("SYSTEM#REBUILD#GENERATION", 0),
+        ("command-outcome#c", 1),
+    ] {
+        let put = stack.services().dynamodb().put_item().table_name("events");
+        put.item("pk", text(pk))
+            .item("sk", number(sk))
+            .send()
+            .await
+            .unwrap();
+        assert_eq!(verdict(&variables), Some("problem".into()), "{pk}");
+        delete(&stack, ("events", pk, number(sk))).await;
+    }
+    variables.insert("EVENTS_EXCLUSIVE".into(), "yes".into());
+    cli(&variables, "doctor").fails_with("EVENTS_EXCLUSIVE must be true or false");
+}

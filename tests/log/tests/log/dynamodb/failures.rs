@@ -27,7 +27,8 @@ async fn each_cancellation_has_its_verdict() {
         (&[NONE, NONE, NONE, NONE, FAILED, FAILED], Conflict),
         (&[NONE, NONE, COLLIDED, NONE, NONE, FAILED], FenceConflict),
         (&[NONE, NONE, COLLIDED], Conflict),
-        (&[THROTTLED, NONE, NONE, NONE, NONE, COLLIDED], Conflict),
+        (&[THROTTLED, NONE, NONE, NONE, NONE, COLLIDED], Transient),
+        (&[COLLIDED, THROTTLED], Transient),
         (&[NONE, NONE, NONE, THROTTLED], Transient),
         (&["ProvisionedThroughputExceeded"], Transient),
         (&[NONE, NONE, NONE, "ValidationError"], Backend),
@@ -145,6 +146,34 @@ async fn a_commit_that_cannot_be_settled_is_never_called_retryable() {
         .services
         .inject(transactions().always(), Fault::Unavailable);
     refused(log.commit(&write("a", 2..=2)).await, Backend);
+}
+
+#[tokio::test]
+async fn a_commit_in_doubt_keeps_asking_until_its_stalled_transaction_is_recovered() {
+    let (dynamo, log) = Dynamo::initialized().await;
+    dynamo.services.record();
+    let stalled = dynamo.services.inject(
+        transactions().always(),
+        Fault::Error("TransactionInProgressException"),
+    );
+    let recovery = async {
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+        dynamo.services.heal();
+    };
+    tokio::join!(
+        async { log.commit(&write("a", 1..=1)).await.unwrap() },
+        recovery
+    );
+    let sends = dynamo.services.recorded();
+    let tokens = std::collections::BTreeSet::from_iter(
+        sends
+            .iter()
+            .filter_map(|it| it.body["ClientRequestToken"].as_str()),
+    );
+    assert_eq!(
+        (stalled.hits() > 3, tokens.len(), stored(&log, "a").await),
+        (true, 1, vec![1])
+    );
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! What is DynamoDB's own.
 
+mod exclusive;
 mod failures;
 mod life_cycle;
 mod requests;

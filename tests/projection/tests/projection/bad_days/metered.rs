@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::world::World;
 
-const CALL: Duration = Duration::from_millis(8);
+pub const CALL: Duration = Duration::from_millis(8);
 /// What the template's functions have for their work.
 pub const INVOCATION: Duration = Duration::from_secs(58);
 

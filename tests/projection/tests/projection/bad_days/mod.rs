@@ -5,5 +5,5 @@ mod claims;
 mod fairness;
 mod growing_rows;
 mod memory;
-mod metered;
+pub mod metered;
 mod progress;
