@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from dataclasses import replace
 
 from .contenders import Programs
 from .function import BenchError, Sample, running
@@ -86,9 +87,15 @@ async def projector(programs: Programs, targets: Targets) -> None:
 
 async def effects(programs: Programs, targets: Targets) -> None:
     both = [programs.with_effects(), programs.node_with_effects()]
-    samples = await warm([(one, ORDERS) for one in both], DYNAMODB_DELAY_MS)
-    rows = (row(one.name, own) for one, own in zip(both, samples, strict=True))
-    title = f"Projector, 100 events with an effect each at {DYNAMODB_DELAY_MS} ms a call"
+    rows: list[Row] = []
+    for streams, each in ((100, 1), (1000, 1), (100, 10)):
+        workload = replace(ORDERS, streams=streams, events_per_stream=each)
+        # Node's compiler needs some thousands of events.
+        warm_up = max(5, 5000 // (streams * each))
+        samples = await warm([(one, workload) for one in both], DYNAMODB_DELAY_MS, warm_up, 9)
+        names = (f"{streams:,} orders of {each}: {one.name}" for one in both)
+        rows += (row(name, own) for name, own in zip(names, samples, strict=True))
+    title = f"Projector, an effect for each event, at {DYNAMODB_DELAY_MS} ms a call"
     table(title, ["", *COLUMNS], rows)
 
 

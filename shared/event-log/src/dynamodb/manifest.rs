@@ -200,9 +200,11 @@ impl DynamoLog {
         }
         // A writer from before heads existed may have slipped in after the first scan.
         if self.scan_for(Sought::StreamWithoutHead).await? {
-            self.edit_manifest(|current| Ok(current.withdrawn()))
-                .await?;
-            return Err(not_migrated());
+            // Whatever came of it, this is not to be tried again: the table would pass for a sound one.
+            let withdrawn = self.edit_manifest(|current| Ok(current.withdrawn())).await;
+            return Err(
+                withdrawn.map_or_else(|error| not_migrated().caused_by(error), |_| not_migrated())
+            );
         }
         self.read_manifest().await?.check_supported()?;
         Ok(true)

@@ -75,7 +75,8 @@ impl PostgresLog {
             (bytes, count) = (bytes + payload + metadata, count + 1);
             has_large |= payload.max(metadata) >= SMALL_BYTES;
         }
-        self.has_large_events.store(has_large, Relaxed);
+        self.has_large_events
+            .store(has_large || bytes >= PAGE_BYTES, Relaxed);
         let more = match rows[..count].last() {
             Some(row) if column::<i64>(row, 0)? < last.get() => {
                 count < rows.len() || bytes >= PAGE_BYTES

@@ -163,7 +163,11 @@ impl Fold<'_> {
             folded = engine.decide(fold).await?.0;
         }
         let (step, writes) = folded;
-        let offer = offer.filter(|_| step.counts.effects_stored > 0);
+        let offer = offer.filter(|offer| {
+            step.drafts
+                .values()
+                .any(|it| offer.has_claimed(&it.row.outbox))
+        });
         let attempt = match writes {
             Ok(writes) => {
                 weight += writes.iter().map(write_weight).sum::<usize>();

@@ -28,7 +28,7 @@ mod delivery;
 mod retry;
 mod skip;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures::FutureExt;
 use tokio::time::{Instant, timeout_at};
@@ -59,8 +59,6 @@ pub(crate) struct Follower<'a> {
 pub(crate) struct Following<'a> {
     pub(crate) pass: Pass<'a>,
     role: Role<'a>,
-    /// When the last events were folded.
-    folded: Mutex<Instant>,
     refills: bool,
 }
 
@@ -116,7 +114,7 @@ impl<'a> Follower<'a> {
         Ok(Following {
             pass,
             role,
-            folded: Instant::now().into(),
+
             refills: false,
         })
     }
@@ -138,14 +136,14 @@ impl Following<'_> {
         }
     }
 
-    /// Effects that the steps claim are sent beside the fold.
+    /// Effects that the steps claim are sent beside the fold, and the others as soon as it ends.
     async fn fold(&self, definition: &Definition, events: &[Arc<SharedEvent>], deadline: Instant) {
         let (pass, stop) = (&self.pass, wind_down(deadline));
         let claims = pass.dispatch.open(stop);
         let fold = async {
             Fold::new(pass, definition).handle(events, deadline).await;
             pass.dispatch.close();
-            *lock(&self.folded) = Instant::now();
+            self.drain(deadline).boxed().await;
         };
         let send = timeout_at(
             deadline,
@@ -243,11 +241,8 @@ impl Following<'_> {
         let (pass, keys) = (&self.pass, std::mem::take(&mut *lock(&self.pass.undrained)));
         if let Role::Fold(definition) = self.role {
             let rows = keys.iter().map(|key| definition.row_id(key)).collect();
-            let folded = *lock(&self.folded);
             // Waiting for a destination that hangs after every round would leave no time for folding.
-            if !pass.dispatch.has_timed_out()
-                && !self.drainer().drain_fresh(rows, folded, deadline).await
-            {
+            if !pass.dispatch.has_timed_out() && !self.drainer().drain_fresh(rows, deadline).await {
                 pass.dispatch.time_out();
             }
         }

@@ -21,6 +21,8 @@ const REASON: &str = "_reason";
 const HELD: &str = "_held";
 /// With this much in it, a head still takes one read unit.
 const MAX_HELD_BYTES: usize = 3_500;
+/// With more effects than this a row's next step is likely to follow, and would race with its drainer.
+const MAX_CLAIMED: usize = 10;
 /// Beyond any real outbox, and far enough from the end of `i64` that counting on cannot overflow.
 const MAX_POSITION: i64 = 1 << 62;
 
@@ -160,7 +162,12 @@ impl Outbox {
             vec![unchanged(LAST, (read.last > 0).then(|| number(read.last)))],
         );
         let mut items: Vec<_> = effects.iter().map(|it| (it.position, encode(it))).collect();
-        match lease.filter(|_| read.is_idle()) {
+        let is_small = items
+            .iter()
+            .map(|(_, it)| limits::item_size(it))
+            .sum::<usize>()
+            <= MAX_HELD_BYTES;
+        match lease.filter(|_| read.is_idle() && (is_small || items.len() <= MAX_CLAIMED)) {
             None => {
                 head.due.get_or_insert(now.as_millisecond());
                 edits.push(Edit::SetIfAbsent(
@@ -172,12 +179,7 @@ impl Outbox {
                 (head.claim, head.due) = (Some(token.to_owned()), Some(until));
                 edits.extend([set(CLAIM, text(token)), set(sweep::DUE, number(until))]);
                 guards.push(Condition::Absent(sweep::DUE.into()));
-                if items
-                    .iter()
-                    .map(|(_, it)| limits::item_size(it))
-                    .sum::<usize>()
-                    <= MAX_HELD_BYTES
-                {
+                if is_small {
                     head.held = items.drain(..).collect();
                     let held = head
                         .held

@@ -18,7 +18,7 @@ use crate::reason::shortened;
 use crate::report::Tally;
 use crate::store::limits::MAX_DELETES;
 use crate::store::{Item, Written};
-use crate::{Answer, Effect, Engine, Error, RetryPolicy};
+use crate::{Answer, Effect, Engine, Error, ErrorKind, RetryPolicy};
 
 /// A query can miss an effect whose transaction is just landing, so it counts as missing only
 /// after this many looks.
@@ -188,7 +188,13 @@ impl<'a> Claim<'a> {
 
     /// Sends what it can, and gives the outbox back. `None` if it is empty, or lost to another drainer.
     pub(super) async fn drain(&mut self, turn: Turn, pages: &Pool) -> Result<Option<Halt>, Error> {
-        let halt = self.work(turn, pages).await?;
+        let halt = match self.work(turn, pages).await {
+            // Transactions on a busy row can keep the head from being written for a while.
+            Err(error) if error.kind() == ErrorKind::Contended => {
+                return self.release(&Halt::Time).await.and(Err(error));
+            }
+            halt => halt?,
+        };
         if let Some(halt) = &halt {
             self.release(halt).await?;
         }

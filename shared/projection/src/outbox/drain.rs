@@ -1,6 +1,7 @@
 //! Sending the effects of many rows, each under a [`Claim`] of its own.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use futures::future::ready;
 use futures::stream::FuturesUnordered;
@@ -62,10 +63,10 @@ impl<'a> Drainer<'a> {
         let drain = async |claimed: Claimed| {
             let (outbox, before) = (self.engine.outbox_of(claimed.row.clone()), sent());
             let stop = stop.min(Instant::now() + self.engine.settings().drain_time);
+            let _place = Arc::clone(&claimed.place);
             let halt = Claim::resume(&self, &outbox, claimed, stop)
                 .drain(Turn::Whole, &self.pages)
                 .await;
-            dispatch.settle();
             let is_cut_short = matches!(self.tally.check(halt)?, Some(Halt::Time));
             if is_cut_short && sent() == before {
                 dispatch.time_out();
@@ -80,16 +81,11 @@ impl<'a> Drainer<'a> {
             .await
     }
 
-    /// Sends effects that were stored by `folded` and not claimed, for a short while from then: a slow
-    /// destination must not stall the shard. False if that time ran out with nothing sent.
-    pub(crate) async fn drain_fresh(
-        &self,
-        rows: Vec<RowId>,
-        folded: Instant,
-        deadline: Instant,
-    ) -> bool {
+    /// Sends effects that were just stored and not claimed, for a short while: a slow destination must
+    /// not stall the shard. False if that time ran out with nothing sent.
+    pub(crate) async fn drain_fresh(&self, rows: Vec<RowId>, deadline: Instant) -> bool {
         let settings = self.engine.settings();
-        let stop = wind_down(deadline).min(folded + settings.drain_time);
+        let stop = wind_down(deadline).min(Instant::now() + settings.drain_time);
         let sent = || self.tally.with(|report| report.counts.effects_sent);
         let before = sent();
         let drain = self.drain_rows(stream::iter(rows), settings.concurrency, Turn::Whole, stop);

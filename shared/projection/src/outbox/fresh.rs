@@ -1,7 +1,7 @@
 //! Effects that are claimed in their row's transaction, and sent while the fold goes on.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use futures::{Stream, stream};
 use tokio::sync::mpsc;
@@ -23,7 +23,8 @@ pub(crate) struct Dispatch {
     pub(crate) post: Post,
     /// While somebody takes claims, and until when they may send.
     line: Mutex<Option<(mpsc::UnboundedSender<Claimed>, Instant)>>,
-    unsettled: AtomicUsize,
+    /// Each offer and each claim that is not yet given back holds a clone.
+    places: Arc<()>,
     /// A drain has used up its time and sent nothing, so further effects are left to the sweep.
     has_timed_out: AtomicBool,
 }
@@ -34,6 +35,7 @@ pub(crate) struct Offer {
     until: i64,
     made: Instant,
     _ticket: Ticket,
+    _place: Arc<()>,
 }
 
 /// An outbox whose claim is stored.
@@ -43,9 +45,14 @@ pub(crate) struct Claimed {
     /// No later than the lease began.
     pub(super) since: Instant,
     pub(super) ticket: Ticket,
+    pub(super) place: Arc<()>,
 }
 
 impl Offer {
+    pub(crate) fn has_claimed(&self, head: &Head) -> bool {
+        head.claim.as_ref() == Some(&self.token)
+    }
+
     pub(crate) fn lease(&self) -> Lease<'_> {
         Lease {
             token: &self.token,
@@ -72,13 +79,15 @@ impl Dispatch {
         let is_open = lock(&self.line)
             .as_ref()
             .is_some_and(|(_, stop)| made < *stop);
-        let has_room =
-            self.unsettled.load(Relaxed) < settings.concurrency.saturating_mul(CLAIMS_PER_PLACE);
-        let is_connected = engine
-            .application()
-            .destinations
-            .get(destination)?
-            .is_connected();
+        let destination = engine.application().destinations.get(destination)?;
+        // Claims that queued for a handler would each start a call just before their time is up.
+        let most = destination
+            .concurrency()
+            .unwrap_or(settings.concurrency.saturating_mul(CLAIMS_PER_PLACE));
+        let (has_room, is_connected) = (
+            Arc::strong_count(&self.places) <= most,
+            destination.is_connected(),
+        );
         (is_open
             && has_room
             && is_connected
@@ -89,19 +98,16 @@ impl Dispatch {
             until: due_after(engine.now(), settings.lease),
             made,
             _ticket: self.post.expect(),
+            _place: Arc::clone(&self.places),
         })
     }
 
     /// Passes on an outbox that a transaction has added to. False if it did not claim it.
     pub(crate) fn hand_over(&self, offer: &Offer, row: RowId, head: &Head) -> bool {
         let line = lock(&self.line);
-        let Some((sender, _)) = line
-            .as_ref()
-            .filter(|_| head.claim.as_ref() == Some(&offer.token))
-        else {
+        let Some((sender, _)) = line.as_ref().filter(|_| offer.has_claimed(head)) else {
             return false;
         };
-        self.unsettled.fetch_add(1, Relaxed);
         let (head, since, ticket) = (head.clone(), offer.made, self.post.expect());
         sender
             .send(Claimed {
@@ -109,12 +115,9 @@ impl Dispatch {
                 head,
                 since,
                 ticket,
+                place: Arc::clone(&self.places),
             })
             .is_ok()
-    }
-
-    pub(super) fn settle(&self) {
-        self.unsettled.fetch_sub(1, Relaxed);
     }
 
     pub(crate) fn has_timed_out(&self) -> bool {

@@ -44,6 +44,7 @@ struct Call {
 
 struct Load {
     messages: Vec<Message>,
+    /// The earliest, so that all hear of what was accepted before their time is up.
     deadline: Instant,
 }
 
@@ -81,7 +82,7 @@ impl Post {
                 .filter(|it| it.messages.len() < MAX_SHARING)
         {
             load.messages.push(message);
-            load.deadline = load.deadline.max(deadline);
+            load.deadline = load.deadline.min(deadline);
             // The call may be full now, and its wait is on this channel.
             let place = load.messages.len() - 1;
             self.expected.send_modify(|_| ());

@@ -191,7 +191,12 @@ async fn a_held_effect_is_parked_and_skipped_like_any_other() {
 async fn a_hanging_destination_gets_a_bounded_number_of_claims_and_all_are_given_back() {
     let (world, metered) = metered::world(0);
     let application = world.application().with_settings(Default::default());
-    let hanging = Destination::handler(4, |_| std::future::pending());
+    let calls = Arc::new(Mutex::new(0));
+    let counted = Arc::clone(&calls);
+    let hanging = Destination::handler(4, move |_| {
+        *counted.lock().unwrap() += 1;
+        std::future::pending()
+    });
     let engine = world.build(
         application
             .destination("out", hanging)
@@ -206,7 +211,9 @@ async fn a_hanging_destination_gets_a_bounded_number_of_claims_and_all_are_given
         (1_000, 0, 0)
     );
     assert!(
-        with("_held") <= 160 && began.elapsed() < Duration::from_secs(3),
+        with("_held") == 4
+            && *calls.lock().unwrap() <= 8
+            && began.elapsed() < Duration::from_secs(3),
         "{:?}",
         began.elapsed()
     );

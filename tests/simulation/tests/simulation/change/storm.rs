@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use foldstream_projection::{Deploy, RowId};
+use foldstream_projection::{Consumer, Deploy, RowId, Verdict};
 use futures::future::join_all;
 use futures::join;
 use tokio::time::sleep;
@@ -127,7 +127,7 @@ impl Site {
             return;
         };
         self.state.borrow_mut().specs.extend(build.clone());
-        let has_setup = !one_in(4);
+        let has_setup = !one_in(if why == Deploy::Rollback { 2 } else { 4 });
         let plan = self.invoke(async |_| match has_setup {
             true => instance.command.deploy(why).await,
             false => instance.command.plan().await,
@@ -149,7 +149,20 @@ impl Site {
             "refused build ran",
         );
         self.world.mark_if(why == Deploy::Rollback, "rolled back");
-        self.start(instance);
+        self.start(Rc::clone(&instance));
+        if has_setup && fastrand::bool() {
+            let differences = plan.iter().flat_map(|it| &it.differences);
+            for difference in differences.filter(|it| it.verdict == Verdict::NeedsBackfill) {
+                self.backfill(&instance, &difference.projection).await;
+            }
+        }
+    }
+
+    /// As `plan` says: when the deploy has ended.
+    async fn backfill(&self, instance: &Instance, version: &Consumer) {
+        self.end_old_instances();
+        self.tell(format_args!("backfill {version}"));
+        jobs::backfill(&self.world, &instance.backfill, version).await;
     }
 
     /// A backfill, a rebuild or a rewind, with the program of any build that is still about.
@@ -180,11 +193,7 @@ impl Site {
                 self.invoke(async |deadline| engine.rewind(&[], deadline).await)
                     .await,
             ),
-            // As `plan` says: when the deploy has ended.
-            _ => {
-                self.end_old_instances();
-                jobs::backfill(&self.world, &instance.backfill, &ledger(version)).await;
-            }
+            _ => self.backfill(&instance, &ledger(version)).await,
         }
     }
 

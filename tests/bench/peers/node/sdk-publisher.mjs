@@ -1,6 +1,6 @@
 // A publisher on SDK v3 that starts all its calls at once.
-const { SNSClient, PublishBatchCommand } = require("@aws-sdk/client-sns");
-const { isEvent, toMessage } = require("./envelope");
+import { SNSClient, PublishBatchCommand } from "@aws-sdk/client-sns";
+import { isEvent, toMessage } from "./envelope.mjs";
 
 const sns = new SNSClient();
 
@@ -14,7 +14,7 @@ const publish = async (records) => {
   return Failed.map(({ Id }) => ({ itemIdentifier: records[Id].dynamodb.SequenceNumber }));
 };
 
-exports.handler = async ({ Records }) => {
+export const handler = async ({ Records }) => {
   const records = Records.filter(isEvent);
   const calls = [];
   for (let at = 0; at < records.length; at += 10) calls.push(publish(records.slice(at, at + 10)));

@@ -1,9 +1,9 @@
 // A publisher to a standard and a FIFO topic. For the second it keeps a checkpoint for each stream,
 // and sends a stream's event only when the one before it was accepted. A gap fails the batch.
-const { SNSClient, PublishBatchCommand } = require("@aws-sdk/client-sns");
-const { PutCommand } = require("@aws-sdk/lib-dynamodb");
-const { isEvent, toMessage } = require("./envelope");
-const { TableName, chunks, dynamodb, getAll, groupBy } = require("./tables");
+import { SNSClient, PublishBatchCommand } from "@aws-sdk/client-sns";
+import { PutCommand } from "@aws-sdk/lib-dynamodb";
+import { isEvent, toMessage } from "./envelope.mjs";
+import { TableName, chunks, dynamodb, getAll, groupBy } from "./tables.mjs";
 
 const sns = new SNSClient();
 const key = (stream) => ({ pk: `publish#${stream}`, sk: "checkpoint" });
@@ -43,7 +43,7 @@ const publishInOrder = async (streams, checkpoints) => {
   await Promise.all(queues.flatMap((queue) => queue.at(-1) ?? []).map(save));
 };
 
-exports.handler = async ({ Records }) => {
+export const handler = async ({ Records }) => {
   const events = Records.filter(isEvent).map((record) => ({
     stream: record.dynamodb.Keys.pk.S,
     sequence: Number(record.dynamodb.Keys.sk.N),

@@ -1,10 +1,10 @@
 // `open-orders` and the orders side of `order-balance`, with a transactional outbox. Each effect is
 // an item in its row's transaction. They are then sent ten to a call, and deleted 25 to a call. It
 // takes no claim, so its sweep, which is not here, could send a row's effects out of order.
-const { SQSClient, SendMessageBatchCommand } = require("@aws-sdk/client-sqs");
-const { BatchWriteCommand, PutCommand, TransactWriteCommand } = require("@aws-sdk/lib-dynamodb");
-const { isEvent } = require("./envelope");
-const { TableName, chunks, dynamodb, getAll, groupBy, guardedPut, toEvent, unfolded } = require("./tables");
+import { SQSClient, SendMessageBatchCommand } from "@aws-sdk/client-sqs";
+import { BatchWriteCommand, PutCommand, TransactWriteCommand } from "@aws-sdk/lib-dynamodb";
+import { isEvent } from "./envelope.mjs";
+import { TableName, chunks, dynamodb, getAll, groupBy, guardedPut, toEvent, unfolded } from "./tables.mjs";
 
 const sqs = new SQSClient({ useQueueUrlAsEndpoint: false });
 const key = (projection, orderId) => ({ pk: `row#${projection}#1#${orderId}`, sk: "row" });
@@ -58,7 +58,7 @@ const remove = (effects) => {
   return dynamodb.send(new BatchWriteCommand({ RequestItems: { [TableName]: deletes } }));
 };
 
-exports.handler = async ({ Records }) => {
+export const handler = async ({ Records }) => {
   const orders = [...groupBy(Records.filter(isEvent).map(toEvent), ({ stream }) => stream)];
   const rows = await getAll(orders.flatMap(([id]) => [key("open-orders", id), key("order-balance", id)]));
   const dispatch = async () => {

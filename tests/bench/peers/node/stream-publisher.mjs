@@ -1,11 +1,11 @@
 // A publisher on aws-lambda-stream's own source and SNS sink, with their defaults.
-const { fromDynamodb, publishToSns, toPromise } = require("aws-lambda-stream");
-const { isEvent, toMessage } = require("./envelope");
+import { fromDynamodb, publishToSns, toPromise } from "aws-lambda-stream";
+import { isEvent, toMessage } from "./envelope.mjs";
 
 // Made once, so that its client keeps its connections between invocations.
 const sink = publishToSns({ topicArn: process.env.EVENTS_TOPIC_ARN });
 
-exports.handler = async (event) => {
+export const handler = async (event) => {
   await fromDynamodb(event, { eventTypePrefix: "event" })
     .filter(({ record }) => isEvent(record))
     .map((uow) => ({ ...uow, message: toMessage(uow.record) }))

@@ -1,6 +1,6 @@
 // What the Node peers that keep state share: reading many items at once, and a guarded write.
-const { DynamoDBClient } = require("@aws-sdk/client-dynamodb");
-const { BatchGetCommand, DynamoDBDocumentClient } = require("@aws-sdk/lib-dynamodb");
+import { DynamoDBClient } from "@aws-sdk/client-dynamodb";
+import { BatchGetCommand, DynamoDBDocumentClient } from "@aws-sdk/lib-dynamodb";
 
 const dynamodb = DynamoDBDocumentClient.from(new DynamoDBClient());
 const TableName = process.env.VIEWS_TABLE;
@@ -58,4 +58,4 @@ const toEvent = ({ dynamodb: { NewImage: item } }) => ({
   payload: JSON.parse(item.payload.S),
 });
 
-module.exports = { TableName, chunks, dynamodb, getAll, groupBy, guardedPut, toEvent, unfolded };
+export { TableName, chunks, dynamodb, getAll, groupBy, guardedPut, toEvent, unfolded };

@@ -1,9 +1,9 @@
 // What the Node peers share: which records are events, and an event's message.
 
-exports.isEvent = ({ eventName, dynamodb }) =>
+export const isEvent = ({ eventName, dynamodb }) =>
   eventName === "INSERT" && Number(dynamodb.Keys.sk.N) >= 1 && "type" in dynamodb.NewImage;
 
-exports.toMessage = ({ dynamodb: { NewImage: item } }) => {
+export const toMessage = ({ dynamodb: { NewImage: item } }) => {
   const id = `${item.pk.S}:${item.sk.N}`;
   const metadata = JSON.parse(item.metadata.S);
   const text = (StringValue) => ({ DataType: "String", StringValue });

@@ -1,12 +1,12 @@
 // The payments side of `order-balance`: reads the rows together, folds them, and conditionally writes
 // them all at once. A lost race fails the batch.
-const { PutCommand } = require("@aws-sdk/lib-dynamodb");
-const { isEvent } = require("./envelope");
-const { dynamodb, getAll, groupBy, guardedPut, toEvent, unfolded } = require("./tables");
+import { PutCommand } from "@aws-sdk/lib-dynamodb";
+import { isEvent } from "./envelope.mjs";
+import { dynamodb, getAll, groupBy, guardedPut, toEvent, unfolded } from "./tables.mjs";
 
 const key = (orderId) => ({ pk: `row#order-balance#1#${orderId}`, sk: "row" });
 
-exports.handler = async ({ Records }) => {
+export const handler = async ({ Records }) => {
   const payments = Records.filter(isEvent).map(toEvent).filter(({ type }) => type === "payment:captured");
   const orders = groupBy(payments, ({ payload }) => payload.orderId);
   const rows = await getAll([...orders.keys()].map(key));
