@@ -28,8 +28,9 @@ const SETS_AT_ONCE: usize = 4;
 /// A long backlog saves its checkpoints once a stream has moved this far, which bounds what a crash
 /// sends again.
 const EVENTS_PER_SAVE: usize = 100;
-/// Shared out among the sets. Each write in flight holds a connection and its buffers.
-const SAVES_AT_ONCE: usize = 200;
+/// Shared out among the sets. Each write in flight holds a connection, and a function of 128 MB has
+/// too little of a core to open 200 over TLS before they time out.
+const SAVES_AT_ONCE: usize = 50;
 /// The most events of a stream that are sent together. Meanwhile no stream waits for another.
 const EVENTS_PER_SEND: usize = 10;
 /// Gaps of one set that are read at once. Each read can bring 1 MB, into a function of 128 MB.
