@@ -127,7 +127,9 @@ async def profile(programs: Programs, targets: Targets) -> None:
     }
     found = [await sample_cpu(*it, programs.scratch) for it in subjects.values()]
     parts = ["the kernel", *PARTS]
-    rows = ([part, *(round(100 * it[part] / it.total()) for it in found)] for part in parts)
+    rows: list[Row] = [
+        [part, *(round(100 * it[part] / it.total()) for it in found)] for part in parts
+    ]
     table("Where the CPU goes, in percent", ["", *subjects], rows)
 
 
