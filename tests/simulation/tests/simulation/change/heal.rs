@@ -214,13 +214,21 @@ impl Site {
     fn check_index(&self, spec: &Spec) {
         for row in ROWS.into_iter().filter(|_| spec.has_index) {
             let count = self.seen(spec, row).values().flatten().count();
+            // A backfill finds rows through the log. One whose events a restore has all lost
+            // should not exist, so no reader misses it in the index.
+            let is_stray = self
+                .events()
+                .iter()
+                .all(|it| !spec.folds(it) || entry(it).row != row);
             let key = self
                 .views
                 .items()
                 .remove(&spec.row_key(row))
                 .and_then(|mut it| it.remove("_index1sk"));
             self.demand(
-                count == 0 || key == Some(AttributeValue::S(format!("#{count}"))),
+                count == 0
+                    || (is_stray && key.is_none())
+                    || key == Some(AttributeValue::S(format!("#{count}"))),
                 || {
                     format!(
                         "the index of version {} has {row} at {key:?}, not {count}",
