@@ -23,6 +23,9 @@ pub const MAX_SEGMENTS: u32 = 64;
 /// The streams that are worked on together: as many as one batch read covers.
 const STREAMS_PER_PAGE: usize = 100;
 const EVENTS_PER_ROUND: usize = 1_000;
+/// A FIFO destination takes one event of a stream in each call, and only a whole round is saved. So
+/// rounds start this small and double, and a short call still gets somewhere.
+const FIRST_ORDERED_ROUND: usize = 16;
 
 /// Something to do for every stream.
 #[derive(Clone)]
@@ -128,6 +131,8 @@ pub(super) struct SegmentWorker<'a> {
     rate: Option<NonZeroU32>,
     /// When the rate allows the next round.
     next_round: Instant,
+    /// The most events in the next round.
+    round_size: usize,
     /// No work goes on after this, which leaves time to save.
     pub(super) stop: Instant,
     pub(super) deadline: Instant,
@@ -145,13 +150,14 @@ impl SegmentWorker<'_> {
         if Instant::now() >= self.stop {
             return Err(Error::out_of_time());
         }
-        Ok(self.at_most(EVENTS_PER_ROUND))
+        Ok(self.at_most(self.round_size))
     }
 
     /// Takes in a round, which left the page's streams where `lanes` are.
     pub(super) async fn end_round(&mut self, lanes: &[Lane], totals: Totals) -> Result<(), Error> {
         self.state.totals += totals;
         self.charge(totals.events);
+        self.round_size = (self.round_size * 2).min(EVENTS_PER_ROUND);
         let moved = lanes.iter().filter(|lane| lane.at > Sequence::ZERO);
         self.state.reached = moved.map(|lane| (lane.stream.clone(), lane.at)).collect();
         // The end of a page is saved anyway.
@@ -407,6 +413,10 @@ impl Engine {
             state,
             rate,
             next_round: Instant::now() + rate.map_or(Duration::ZERO, |_| owed),
+            round_size: match job {
+                Job::Republish(it) if it.is_ordered() => FIRST_ORDERED_ROUND,
+                _ => EVENTS_PER_ROUND,
+            },
             stop: wind_down(deadline),
             deadline,
         };

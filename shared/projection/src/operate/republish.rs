@@ -97,6 +97,10 @@ impl Republish {
             .collect()
     }
 
+    pub(super) fn is_ordered(&self) -> bool {
+        self.sink.profile().is_fifo()
+    }
+
     pub(super) fn concerns(&self, engine: &Engine, stream: &StreamInfo) -> bool {
         let filters = [&self.filter, engine.application().filter()];
         !self.streams.is_empty()

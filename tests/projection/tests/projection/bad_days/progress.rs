@@ -7,7 +7,9 @@ use foldstream_log::{Event, Sequence};
 use foldstream_messaging::Outcome;
 use foldstream_projection::Placement::{InRow, PerStream};
 use foldstream_projection::store::{Action, AttributeValue, ViewStore, Write};
-use foldstream_projection::{Application, Engine, Feed, Note, Placement, Report};
+use foldstream_projection::{
+    Application, Engine, Feed, Job, Note, Placement, Report, Republish, Start,
+};
 use futures::TryStreamExt;
 use tokio::time::Instant;
 
@@ -257,4 +259,22 @@ async fn a_note_whose_retry_kills_the_sweep_backs_off() {
         let left = note(&engine, "t").await.unwrap();
         assert!(left.retries == retries && left.due().unwrap() > world.now());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_republish_in_order_gets_further_in_each_call_that_is_too_short_for_a_stream() {
+    let (world, _) = world(0);
+    let events = world.stock((1..=300).map(|sequence| event("t", sequence, &rang("t", 1))));
+    let topic = Topic::new("archive", Some(Outcome::Sent));
+    let engine = world.build(Application::new());
+    let job = Job::from(Republish::new(topic.clone(), "shop"));
+    engine.start_job(&job, 1, Start::Resume).await.unwrap();
+    let mut is_done = false;
+    for _ in 0..10 {
+        let deadline = Instant::now() + Duration::from_secs(1);
+        let state = engine.run_segment(&job, 0, None, deadline).await;
+        is_done = state.unwrap().done;
+    }
+    let accepted = topic.accepted.lock().unwrap();
+    assert!(is_done && events.iter().all(|it| accepted.contains(&it.id)));
 }
