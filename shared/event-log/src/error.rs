@@ -62,6 +62,8 @@ pub enum ErrorKind {
     ConditionFailed,
     /// The database or the way to it failed. A write may or may not have happened.
     Backend,
+    /// The command's id has been used for a request with another fingerprint.
+    CommandMismatch,
 }
 
 /// The step at which an event could not be replayed.

@@ -3,10 +3,11 @@
 use async_trait::async_trait;
 use futures::stream::{self, StreamExt, TryStreamExt};
 
+use crate::commit::once::StoredMarker;
 use crate::stream::read;
 use crate::{
     Append, EntityId, Error, ErrorKind, Event, EventStream, Manifest, ManifestChange, Metadata,
-    Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction,
+    Once, Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction,
 };
 
 /// The events that a streamed read asks for at once: more than fit the back ends' bound on bytes.
@@ -160,6 +161,22 @@ pub trait EventLog: Send + Sync {
     ) -> Result<Option<Sequence>, Error> {
         let message = "this log does not look up commands";
         Err(Error::new(ErrorKind::UnsupportedFeature, message).in_stream(entity_id))
+    }
+
+    /// Makes sure that the stream has no marker for this command. A log that wraps another should
+    /// forward this: the default compares no fingerprints.
+    ///
+    /// # Errors
+    ///
+    /// `Duplicate` or `CommandMismatch`, as a commit would fail. Otherwise as
+    /// [`find_command`](Self::find_command).
+    async fn check_command(&self, entity_id: &EntityId, once: &Once) -> Result<(), Error> {
+        let head = self.find_command(entity_id, &once.command_id).await?;
+        let fingerprint = None;
+        once.check(
+            entity_id,
+            head.map(|head| StoredMarker { head, fingerprint }),
+        )
     }
 
     /// Metadata for a new commit: the time, and a ULID as its id.

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use crate::commit::extra::{self, Write};
-use crate::commit::once;
+use crate::commit::once::{self, StoredMarker};
 use crate::commit::plan::{self, Plan};
 use crate::commit::writes::{SnapshotWrite, StreamWrite};
 use crate::stream::{read, seal, snapshot};
@@ -35,7 +35,7 @@ struct State {
     streams: BTreeMap<EntityId, Stream>,
     snapshots: BTreeMap<EntityId, Snapshot>,
     /// By stream and command: the head after it, and when that is forgotten.
-    markers: BTreeMap<(EntityId, String), (Sequence, Option<i64>)>,
+    markers: BTreeMap<(EntityId, String), (StoredMarker, Option<i64>)>,
     values: BTreeMap<String, String>,
     stamps: u128,
     time: Option<Timestamp>,
@@ -131,10 +131,10 @@ impl State {
         self.time.unwrap_or(START)
     }
 
-    fn marker(&self, id: &EntityId, command_id: &str) -> Option<Sequence> {
-        let (head, expiry) = self.markers.get(&(id.clone(), command_id.to_owned()))?;
+    fn marker(&self, id: &EntityId, command_id: &str) -> Option<StoredMarker> {
+        let (marker, expiry) = self.markers.get(&(id.clone(), command_id.to_owned()))?;
         let is_live = expiry.is_none_or(|expiry| expiry > self.now().as_second());
-        is_live.then_some(*head)
+        is_live.then(|| marker.clone())
     }
 
     fn refusal(&self, stream: &StreamWrite<'_>) -> Option<Error> {
@@ -180,9 +180,8 @@ impl EventLog for MemoryLog {
         state.initialize();
         state.manifest.check_fences(&plan.fences)?;
         for marker in &plan.markers {
-            if let Some(head) = state.marker(marker.id, &marker.once.command_id) {
-                return Err(once::duplicate(marker.id, &marker.once.command_id, head));
-            }
+            let found = state.marker(marker.id, &marker.once.command_id);
+            marker.once.check(marker.id, found)?;
         }
         let streams = plan
             .streams
@@ -208,7 +207,10 @@ impl EventLog for MemoryLog {
         for marker in &plan.markers {
             let key = (marker.id.clone(), marker.once.command_id.clone());
             let expiry = marker.once.expiry(state.now());
-            state.markers.insert(key, (marker.head, expiry));
+            let (head, fingerprint) = (marker.head, marker.once.fingerprint.clone());
+            state
+                .markers
+                .insert(key, (StoredMarker { head, fingerprint }, expiry));
         }
         for stream in &plan.streams {
             for (event, _) in &stream.events {
@@ -333,7 +335,13 @@ impl EventLog for MemoryLog {
     ) -> Result<Option<Sequence>, Error> {
         entity_id.check_length()?;
         once::check_command_id(entity_id, command_id)?;
-        Ok(self.state().marker(entity_id, command_id))
+        Ok(self.state().marker(entity_id, command_id).map(|it| it.head))
+    }
+
+    async fn check_command(&self, entity_id: &EntityId, once: &crate::Once) -> Result<(), Error> {
+        entity_id.check_length()?;
+        once::check_command_id(entity_id, &once.command_id)?;
+        once.check(entity_id, self.state().marker(entity_id, &once.command_id))
     }
 
     fn stamp(&self) -> Metadata {

@@ -83,6 +83,15 @@ pub trait Aggregate: Default + Serialize + DeserializeOwned + Send + Sync {
     /// Applies an event. It has happened, so it cannot be refused.
     fn evolve(&mut self, event: &Self::Event);
 
+    /// Whether to go on without this event, which cannot be upcast or decoded or is of an unknown
+    /// type. It is asked about no other. The type is `None` if the stored item itself is malformed.
+    ///
+    /// Name the event or its type as narrowly as you can: a type that a newer build writes is
+    /// unknown too. If the event is made readable later, raise [`SNAPSHOT_VERSION`](Self::SNAPSHOT_VERSION).
+    fn passes_over(_position: &Position, _event_type: Option<&str>) -> bool {
+        false
+    }
+
     /// Whether the entity's life is over. The commit that makes it so
     /// [seals](crate::Commit::seal) the stream.
     fn is_closed(&self) -> bool {
@@ -102,6 +111,8 @@ pub struct Loaded<A> {
     pub head: Sequence,
     /// The size of a snapshot that was due in the last commit prepared, and did not fit it.
     pub snapshot_left_out: Option<SnapshotSize>,
+    /// How many events this load has [passed over](Aggregate::passes_over).
+    pub passed_over: u64,
     /// The stored snapshot's counter; 0 if there is none.
     pub(crate) snapshots: i64,
     pub(crate) replacement: Replacement,
@@ -124,9 +135,14 @@ impl<A: Aggregate> Loaded<A> {
             state: A::default(),
             head: Sequence::ZERO,
             snapshot_left_out: None,
+            passed_over: 0,
             snapshots: 0,
             replacement: Replacement::WhenDue,
         }
+    }
+
+    fn pass_over(&mut self, sequence: Sequence) {
+        (self.head, self.passed_over) = (sequence, self.passed_over + 1);
     }
 
     /// Makes a transaction that relied on this state fail if the entity has changed since.

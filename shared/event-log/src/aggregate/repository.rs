@@ -7,11 +7,10 @@ use std::sync::Arc;
 use futures::TryStreamExt;
 
 use super::{Replacement, state};
-use crate::commit::once;
 use crate::{
-    Aggregate, Append, CommandError, Commit, DomainEvent, EntityId, Error, ErrorKind, EventLog,
-    Executed, Loaded, Metadata, Once, Position, Read, ReplayPhase, Retry, Sequence, Snapshot,
-    SnapshotPolicy, Transaction, Upcasters,
+    Aggregate, Append, CommandError, Commit, Details, DomainEvent, EntityId, Error, ErrorKind,
+    EventLog, Executed, Loaded, Metadata, Once, Position, Read, ReplayPhase, Retry, Sequence,
+    Snapshot, SnapshotPolicy, Transaction, Upcasters,
 };
 
 /// A load starts again only when a further compaction has overtaken it, so this many is no accident.
@@ -88,7 +87,8 @@ impl<A: Aggregate> Repository<A> {
     /// # Errors
     ///
     /// `Replay` for an event that cannot be applied, one of an unknown type included, since a
-    /// decision must not rest on part of the history. `Snapshot` if that is ignored, its events
+    /// decision must not rest on part of the history, unless the aggregate
+    /// [passes over](Aggregate::passes_over) it. `Snapshot` if the snapshot is ignored, its events
     /// are gone, and no [migration](Self::with_snapshot_migration) takes it.
     /// `SequenceGap` for a hole. `InvalidArgument` if the stream is of another entity type.
     /// `Transient` if compactions keep overtaking it.
@@ -191,17 +191,46 @@ impl<A: Aggregate> Repository<A> {
     }
 
     async fn catch_up(&self, loaded: &mut Loaded<A>) -> Result<(), Error> {
-        let read = Read::new(&loaded.entity_id)
-            .after(loaded.head)
-            .upcast(&self.upcasters);
-        let mut events = self.log.read(read);
+        // A read ends at an event that it cannot give, so it starts again behind one that is passed over.
+        while let Err(error) = self.apply_events(loaded).await {
+            let (sequence, event_type) = match error.details() {
+                Some(Details::Replay {
+                    sequence,
+                    event_type,
+                    ..
+                }) => (*sequence, Some(&**event_type)),
+                Some(Details::Record { sequence }) => (*sequence, None),
+                _ => return Err(error),
+            };
+            if !A::passes_over(&Position::new(&loaded.entity_id, sequence), event_type) {
+                return Err(error);
+            }
+            if sequence != loaded.head.next() {
+                return Err(Error::gap(&loaded.entity_id, loaded.head, sequence));
+            }
+            loaded.pass_over(sequence);
+        }
+        Ok(())
+    }
+
+    async fn apply_events(&self, loaded: &mut Loaded<A>) -> Result<(), Error> {
+        let mut events = self
+            .log
+            .read(Read::new(&loaded.entity_id).after(loaded.head));
         while let Some(event) = events.try_next().await? {
             if event.sequence != loaded.head.next() {
                 return Err(Error::gap(&loaded.entity_id, loaded.head, event.sequence));
             }
             check_entity_type::<A>(&loaded.entity_id, &event.entity_type)?;
+            let event = self.upcasters.apply(event)?;
             let unknown = || event.replay_error(ReplayPhase::Decode, "the type is unknown");
-            loaded.state.evolve(&event.decode()?.ok_or_else(unknown)?);
+            match event.decode().and_then(|it| it.ok_or_else(unknown)) {
+                Ok(decoded) => loaded.state.evolve(&decoded),
+                Err(_) if A::passes_over(&event.position(), Some(&event.event_type)) => {
+                    loaded.pass_over(event.sequence);
+                }
+                Err(error) => return Err(error),
+            }
             loaded.head = event.sequence;
         }
         Ok(())
@@ -243,7 +272,8 @@ impl<A: Aggregate> Repository<A> {
     ///
     /// # Errors
     ///
-    /// `Duplicate` for a repeat, even if the entity would now reject it. Otherwise as `execute`.
+    /// `Duplicate` for a repeat, even if the entity would now reject it, and `CommandMismatch` for one
+    /// with another [fingerprint](Once::with_fingerprint). Otherwise as `execute`.
     pub async fn execute_once(
         &self,
         entity_id: impl Into<EntityId>,
@@ -254,10 +284,8 @@ impl<A: Aggregate> Repository<A> {
         let id = entity_id.into();
         let result = self.run(id.clone(), command, metadata, Some(once)).await;
         // The first sending may be the very reason for the rejection.
-        if matches!(result, Err(CommandError::Rejected(_)))
-            && let Some(head) = self.log.find_command(&id, &once.command_id).await?
-        {
-            return Err(once::duplicate(&id, &once.command_id, head).into());
+        if matches!(result, Err(CommandError::Rejected(_))) {
+            self.log.check_command(&id, once).await?;
         }
         result
     }

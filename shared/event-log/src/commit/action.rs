@@ -227,7 +227,10 @@ impl<'a> Marker<'a> {
                 .of(self.id)
         };
         let sk = marker_sort_key(&self.once.command_id);
-        let marker = put(sk, "attribute_not_exists(pk) OR #ttl <= :now");
+        let mut marker = put(sk, "attribute_not_exists(pk) OR #ttl <= :now");
+        if let Some(fingerprint) = &self.once.fingerprint {
+            marker = marker.text("fingerprint", fingerprint);
+        }
         std::iter::once(marker.bind(":now", now.as_second()))
             .chain(self.is_idle.then(|| put(LAST_IDLE_SK, "")))
     }

@@ -36,6 +36,8 @@ pub(crate) const LAST_IDLE_SK: i64 = 0;
 pub struct Once {
     pub(crate) command_id: String,
     pub(crate) life: Option<Duration>,
+    /// A hash of the request, in hex.
+    pub(crate) fingerprint: Option<String>,
 }
 
 impl Once {
@@ -44,7 +46,42 @@ impl Once {
         Self {
             command_id: command_id.into(),
             life: None,
+            fingerprint: None,
         }
+    }
+
+    /// Ties the id to the request's content, of which the marker keeps a hash. A repeat with other
+    /// content fails with [`CommandMismatch`](ErrorKind::CommandMismatch). Content is compared only
+    /// if both sendings have a fingerprint.
+    #[must_use]
+    pub fn with_fingerprint(mut self, request: impl AsRef<[u8]>) -> Self {
+        self.fingerprint = Some(hash_in_hex(request));
+        self
+    }
+
+    /// The error for this command, on a stream that has a marker for its id.
+    pub(crate) fn refusal(&self, id: &EntityId, found: &StoredMarker) -> Error {
+        let (command_id, head) = (self.command_id.clone(), found.head);
+        match (&self.fingerprint, &found.fingerprint) {
+            (Some(own), Some(stored)) if own != stored => {
+                let message = format!(
+                    "the command id {command_id:?} has been used for a different request; use a new one"
+                );
+                Error::new(ErrorKind::CommandMismatch, message).in_stream(id)
+            }
+            _ => {
+                let message =
+                    format!("command {command_id:?} has been carried out already, up to {head}");
+                Error::new(ErrorKind::Duplicate, message)
+                    .in_stream(id)
+                    .with_details(Details::Duplicate { command_id, head })
+            }
+        }
+    }
+
+    /// Fails if the stream has a marker for this command's id.
+    pub(crate) fn check(&self, id: &EntityId, found: Option<StoredMarker>) -> Result<(), Error> {
+        found.map_or(Ok(()), |found| Err(self.refusal(id, &found)))
     }
 
     /// Forgets the command after this long. The stream then accepts its id again.
@@ -71,20 +108,22 @@ pub(crate) fn check_command_id(id: &EntityId, command_id: &str) -> Result<(), Er
     Err(error.in_stream(id))
 }
 
-/// The error for a repeat of a command that left the stream's head at `head`.
-pub(crate) fn duplicate(id: &EntityId, command_id: &str, head: Sequence) -> Error {
-    let message = format!("command {command_id:?} has been carried out already, up to {head}");
-    let command_id = command_id.to_owned();
-    Error::new(ErrorKind::Duplicate, message)
-        .in_stream(id)
-        .with_details(Details::Duplicate { command_id, head })
+/// What a stream remembers of a command.
+#[derive(Clone, Debug)]
+pub(crate) struct StoredMarker {
+    /// The stream's head after the command.
+    pub(crate) head: Sequence,
+    pub(crate) fingerprint: Option<String>,
+}
+
+fn hash_in_hex(bytes: impl AsRef<[u8]>) -> String {
+    let hash = Sha256::digest(bytes);
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// A partition of our own for one stream. The id is hashed, since it may fill a key by itself.
 pub(crate) fn side_partition(kind: &str, id: &EntityId) -> String {
-    let hash = Sha256::digest(id.as_str());
-    let hex: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("SYSTEM#{kind}#{hex}")
+    format!("SYSTEM#{kind}#{}", hash_in_hex(id.as_str()))
 }
 
 /// A stream's markers share a partition, so that a rekey can find them.

@@ -49,7 +49,11 @@ impl DynamoLog {
         // A commit without events has no commit id to look for, so it stays in doubt unless its
         // marker is found, whoever wrote that.
         let is_open = |error: &Error| {
-            may_clear(error) || (plan.streams.is_empty() && error.kind() != ErrorKind::Duplicate)
+            let has_marker = matches!(
+                error.kind(),
+                ErrorKind::Duplicate | ErrorKind::CommandMismatch
+            );
+            may_clear(error) || (plan.streams.is_empty() && !has_marker)
         };
         match sent {
             Ok(()) => Ok(plan.receipt()),

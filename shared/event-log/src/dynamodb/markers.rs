@@ -2,15 +2,22 @@
 
 use super::DynamoLog;
 use super::wire::{reader, ttl_of};
-use crate::commit::once::{marker_partition, marker_sort_key};
+use crate::commit::once::{StoredMarker, check_command_id, marker_partition, marker_sort_key};
 use crate::{EntityId, Error, Sequence};
 
 impl DynamoLog {
-    pub(super) async fn marker(
+    /// The command's marker, wherever the stream has moved to.
+    pub(super) async fn find_marker(
         &self,
         id: &EntityId,
         command_id: &str,
-    ) -> Result<Option<Sequence>, Error> {
+    ) -> Result<Option<StoredMarker>, Error> {
+        check_command_id(id, command_id)?;
+        let find = |log: Self| async move { log.marker(id, command_id).await };
+        self.following(id, find).await
+    }
+
+    async fn marker(&self, id: &EntityId, command_id: &str) -> Result<Option<StoredMarker>, Error> {
         let (pk, sk) = (marker_partition(id), marker_sort_key(command_id));
         let now = (self.clock)().as_second();
         let item = self.get("read a command's marker", &pk, sk).await?;
@@ -32,6 +39,10 @@ impl DynamoLog {
             return Err(Error::argument(message).in_stream(id));
         }
         let head = item.integer("sequence").map_err(malformed)?;
-        Ok(Some(Sequence::new(head.unwrap_or_default())))
+        let fingerprint = item.text("fingerprint").map_err(malformed)?;
+        Ok(Some(StoredMarker {
+            head: Sequence::new(head.unwrap_or_default()),
+            fingerprint: fingerprint.map(str::to_owned),
+        }))
     }
 }

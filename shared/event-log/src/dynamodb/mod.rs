@@ -248,9 +248,15 @@ impl EventLog for DynamoLog {
         entity_id: &EntityId,
         command_id: &str,
     ) -> Result<Option<Sequence>, Error> {
-        crate::commit::once::check_command_id(entity_id, command_id)?;
-        let find = |log: Self| async move { log.marker(entity_id, command_id).await };
-        self.following(entity_id, find).await
+        let marker = self.find_marker(entity_id, command_id).await?;
+        Ok(marker.map(|it| it.head))
+    }
+
+    async fn check_command(&self, entity_id: &EntityId, once: &crate::Once) -> Result<(), Error> {
+        once.check(
+            entity_id,
+            self.find_marker(entity_id, &once.command_id).await?,
+        )
     }
 
     async fn manifest(&self) -> Result<Manifest, Error> {

@@ -7,12 +7,12 @@ use super::probe::Health;
 use super::route::Route;
 use super::space::is_elsewhere;
 use crate::commit::extra;
-use crate::commit::once::{self, Marker};
+use crate::commit::once::Marker;
 use crate::commit::plan::{self, Plan};
 use crate::commit::writes::StreamWrite;
 use crate::failure::dynamodb::Code;
 use crate::stream::seal;
-use crate::{EntityId, Error, ErrorKind, EventLog, Fence};
+use crate::{EntityId, Error, ErrorKind, Fence};
 
 pub(super) enum Verdict {
     /// The route was wrong and has been corrected, so the commit should be sent again.
@@ -111,12 +111,8 @@ impl DynamoLog {
             extra,
         } = failures(plan, codes);
         for (Marker { id, once, .. }, _) in &markers {
-            if let Some(head) = self.find_command(id, &once.command_id).await? {
-                return Ok(Verdict::Refused(Some(once::duplicate(
-                    id,
-                    &once.command_id,
-                    head,
-                ))));
+            if let Some(found) = self.find_marker(id, &once.command_id).await? {
+                return Ok(Verdict::Refused(Some(once.refusal(id, &found))));
             }
         }
         let findings = suspects.iter().map(|it| route.place(it.id()).examine(it));

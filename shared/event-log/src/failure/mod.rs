@@ -22,3 +22,8 @@ pub fn describe(error: &dyn std::error::Error) -> String {
     }
     line
 }
+
+/// Why JSON did not decode, without any of its values.
+pub fn describe_json(error: &serde_json::Error) -> String {
+    crate::json::describe(error)
+}

@@ -84,6 +84,9 @@ impl PostgresLog {
         if !plan.markers.is_empty() {
             self.ensure_markers().await?;
         }
+        if plan.markers.iter().any(|it| it.once.fingerprint.is_some()) {
+            self.ensure_fingerprints().await?;
+        }
         let session = self.begin().await?;
         let written = self.write(&session, &plan, &extras).await;
         match session.try_end(written).await {

@@ -48,6 +48,8 @@ pub struct PostgresLog {
     ready: Arc<OnceCell<bool>>,
     /// Set once the table of markers is known to exist.
     has_markers: Arc<OnceCell<()>>,
+    /// Set once that table is known to have a column for fingerprints.
+    has_fingerprints: Arc<OnceCell<()>>,
     /// The last page had one, so the next is likely to.
     has_large_events: Arc<AtomicBool>,
 }
@@ -163,10 +165,11 @@ impl EventLog for PostgresLog {
         entity_id: &EntityId,
         command_id: &str,
     ) -> Result<Option<Sequence>, Error> {
-        check_id(entity_id)?;
-        crate::commit::once::check_command_id(entity_id, command_id)?;
-        check_text("the command id", command_id)?;
-        self.marker(entity_id, command_id).await
+        Ok(self.marker(entity_id, command_id).await?.map(|it| it.head))
+    }
+
+    async fn check_command(&self, entity_id: &EntityId, once: &crate::Once) -> Result<(), Error> {
+        once.check(entity_id, self.marker(entity_id, &once.command_id).await?)
     }
 
     async fn manifest(&self) -> Result<Manifest, Error> {

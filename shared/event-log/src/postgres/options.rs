@@ -100,6 +100,7 @@ impl PostgresOptions {
             tables: Arc::new(tables),
             ready: Arc::default(),
             has_markers: Arc::default(),
+            has_fingerprints: Arc::default(),
             has_large_events: Default::default(),
         };
         drop(log.connection().await?);

@@ -107,6 +107,7 @@ impl Tables {
                  command_id text NOT NULL,
                  sequence bigint NOT NULL,
                  expires_at timestamptz,
+                 fingerprint text,
                  PRIMARY KEY (entity_id, command_id));
              CREATE INDEX {markers}_expiry ON {markers} (entity_id, expires_at)
                  WHERE expires_at IS NOT NULL"

@@ -1,5 +1,6 @@
 //! What a stream holds, how that is encoded, and how it is read.
 
+mod cause;
 pub(crate) mod domain;
 pub(crate) mod envelope;
 pub(crate) mod event;

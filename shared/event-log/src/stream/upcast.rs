@@ -97,6 +97,12 @@ impl Upcasters {
         Ok(event)
     }
 
+    /// The entity type, the event type and the version that each step starts from.
+    pub fn steps(&self) -> impl Iterator<Item = (&str, &str, i64)> {
+        let steps = self.steps.iter();
+        steps.map(|step| (&*step.entity_type, &*step.event_type, step.from))
+    }
+
     fn step_for(&self, event: &Event) -> Option<&Step> {
         self.steps.iter().rfind(|step| {
             step.from == event.version
@@ -109,10 +115,6 @@ impl Upcasters {
 
 impl fmt::Debug for Upcasters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = self
-            .steps
-            .iter()
-            .map(|step| (&step.entity_type, &step.event_type, step.from));
-        f.debug_list().entries(steps).finish()
+        f.debug_list().entries(self.steps()).finish()
     }
 }

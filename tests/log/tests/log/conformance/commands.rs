@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use foldstream_log::ErrorKind::{Conflict, Duplicate, InvalidArgument, InvalidCommit};
+use foldstream_log::ErrorKind::{
+    CommandMismatch, Conflict, Duplicate, InvalidArgument, InvalidCommit,
+};
 use foldstream_log::{
     Append, CommandError, Commit, Details, Error, MAX_COMMAND_ID_BYTES, Metadata, Once, Read,
     Repository, Segment,
@@ -20,6 +22,8 @@ on_every_back_end!(
     an_expired_marker_is_forgotten,
     a_repeat_is_a_duplicate_even_where_it_would_be_rejected,
     a_marker_counts_in_the_budget_and_its_id_is_checked,
+    the_same_id_with_other_content_is_an_error_and_no_duplicate,
+    a_fingerprint_expires_with_its_marker,
 );
 
 fn once(id: &str, command: &str) -> Append {
@@ -149,4 +153,60 @@ async fn a_marker_counts_in_the_budget_and_its_id_is_checked(store: &Store) {
     let longest = once(&text(2048), &text(MAX_COMMAND_ID_BYTES));
     log.append(longest.clone()).await.unwrap();
     duplicate(log.append(longest).await);
+}
+
+fn asking(request: &str) -> Once {
+    Once::new("key").with_fingerprint(request)
+}
+
+async fn the_same_id_with_other_content_is_an_error_and_no_duplicate(store: &Store) {
+    let log = store.open().await;
+    for (id, first) in [
+        ("with-events", append("with-events", 1)),
+        ("without", Append::new("without", ACCOUNT)),
+    ] {
+        let head = log
+            .append(first.once(asking("5")))
+            .await
+            .unwrap()
+            .sequence
+            .get();
+        assert_eq!(
+            duplicate(log.append(append(id, 1).once(asking("5"))).await),
+            head
+        );
+        assert_eq!(duplicate(log.append(once(id, "key")).await), head);
+        refused(
+            log.append(append(id, 1).once(asking("6"))).await,
+            CommandMismatch,
+        );
+
+        let accounts = Repository::<Account>::new(log.clone());
+        let rejected = accounts
+            .execute_once(id, &Deposit(vec![-9]), &Metadata::default(), &asking("-9"))
+            .await;
+        assert!(matches!(rejected, Err(CommandError::Log(it)) if it.kind() == CommandMismatch));
+        assert_eq!(stored(&*log, id).await.len() as i64, head);
+    }
+    log.append(once("plain", "key")).await.unwrap();
+    assert_eq!(
+        duplicate(log.append(append("plain", 1).once(asking("5"))).await),
+        1
+    );
+}
+
+async fn a_fingerprint_expires_with_its_marker(store: &Store) {
+    let brief = asking("5").expiring_after(Duration::from_secs(3_600));
+    store
+        .open()
+        .await
+        .append(append("a", 1).once(brief))
+        .await
+        .unwrap();
+    let log = store.open_two_hours_later().await;
+    log.append(once("a", "key")).await.unwrap();
+    assert_eq!(
+        duplicate(log.append(append("a", 1).once(asking("6"))).await),
+        2
+    );
 }

@@ -9,6 +9,7 @@ mod damage;
 mod extras;
 mod index;
 mod packing;
+mod passing_over;
 mod reads;
 mod seals;
 mod snapshots;

@@ -159,3 +159,38 @@ async fn a_log_from_before_heads_still_gives_its_snapshots() {
     let read = log.read_snapshot_and_head(&"a".into()).await.unwrap();
     assert_eq!(read, (Some(snapshot("a", 1, 2)), at(0)));
 }
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
+async fn a_table_of_markers_from_before_fingerprints_gains_their_column_when_one_comes() {
+    use foldstream_log::ErrorKind::{CommandMismatch, Duplicate};
+    use foldstream_log::Once;
+
+    let postgres = Postgres::empty().await;
+    let send = async |once: Once| {
+        postgres
+            .open()
+            .await
+            .append(append("a", 1).once(once))
+            .await
+    };
+    send(Once::new("old")).await.unwrap();
+    postgres
+        .run("ALTER TABLE $E__evt_fs_markers DROP COLUMN fingerprint")
+        .await;
+
+    refused(send(Once::new("old")).await, Duplicate);
+    send(Once::new("plain")).await.unwrap();
+    let has_column = "SELECT bool_or(to_jsonb(it) ? 'fingerprint') FROM $E__evt_fs_markers it";
+    assert!(!postgres.value::<bool>(has_column).await);
+
+    refused(
+        send(Once::new("old").with_fingerprint("1")).await,
+        Duplicate,
+    );
+    send(Once::new("new").with_fingerprint("1")).await.unwrap();
+    refused(
+        send(Once::new("new").with_fingerprint("2")).await,
+        CommandMismatch,
+    );
+}
