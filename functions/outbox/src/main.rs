@@ -1,4 +1,4 @@
-//! Sends the effects that are left over, and retries parked streams.
+//! Sends the effects that are left over, fires timers, and retries parked streams.
 
 fn main() -> std::process::ExitCode {
     foldstream_lambda::run::outbox(foldstream_shop::application)

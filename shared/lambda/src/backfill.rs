@@ -63,7 +63,9 @@ impl Backfill {
     pub async fn new(application: Application, wiring: &Wiring) -> Result<Self, Error> {
         Ok(Self {
             meter: wiring.meter("backfill")?,
-            engine: wiring.engine(application).await?,
+            engine: wiring
+                .engine_to(crate::wiring::Duty::Backfill, application)
+                .await?,
         })
     }
 

@@ -213,6 +213,8 @@ pub(crate) fn log_report(report: &Report) -> Option<String> {
             effects_sent = some(counts.effects_sent),
             effects_failed = some(counts.effects_failed),
             effects_parked = some(counts.effects_parked),
+            timers_fired = some(counts.timers_fired),
+            commands_rejected = some(counts.commands_rejected),
             "work done"
         );
     }

@@ -9,7 +9,8 @@
 //! | `Publisher` | sends events to SNS, SQS and EventBridge |
 //! | `Projector` | folds events into rows; runs as `projector` and as `subscriber` |
 //! | `Subscriber` | calls an application's own `Handler` |
-//! | `Outbox` | sends left-over effects and retries parked streams |
+//! | `Outbox` | sends left-over effects, fires timers and retries parked streams |
+//! | `Api` | takes commands and serves rows over HTTP |
 //! | `Backfill` | catches a projection up, for the state machine |
 //! | `Setup` | prepares the log, as a CloudFormation custom resource |
 //!
@@ -24,6 +25,8 @@ mod config;
 mod error;
 pub mod trigger;
 
+#[cfg(feature = "runtime")]
+mod api;
 #[cfg(feature = "handlers")]
 mod backfill;
 #[cfg(feature = "handlers")]
@@ -59,17 +62,18 @@ pub use config::{Config, LogLocation, Target};
 pub use error::{BoxError, Error, ErrorKind};
 pub use trigger::BatchResponse;
 
+#[cfg(feature = "runtime")]
+pub use self::{
+    api::Api,
+    sdk::sdk_loader,
+    setup::{Prepared, Setup, prepare},
+    subscriber::{Handler, Permanent, Subscriber},
+    wiring::Wiring,
+};
 #[cfg(feature = "handlers")]
 pub use self::{
     backfill::Backfill,
     outbox::{Outbox, Swept},
     projector::Projector,
     publisher::Publisher,
-};
-#[cfg(feature = "runtime")]
-pub use self::{
-    sdk::sdk_loader,
-    setup::{Prepared, Setup, prepare},
-    subscriber::{Handler, Permanent, Subscriber},
-    wiring::Wiring,
 };

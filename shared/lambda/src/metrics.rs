@@ -109,6 +109,8 @@ impl Readings {
         self.count("EffectsSent", counts.effects_sent);
         self.count("EffectsMuted", counts.effects_muted);
         self.count("EffectsFailed", counts.effects_failed);
+        self.count("TimersFired", counts.timers_fired);
+        self.count("CommandsRejected", counts.commands_rejected);
     }
 
     /// Each value of a dimension is a metric of its own on the bill, so only the lag, which cannot

@@ -16,8 +16,8 @@ use crate::{
 #[cfg(feature = "runtime")]
 use crate::{Wiring, wiring::Duty};
 
-/// The scheduled sweep: sends the effects that are due, and retries parked streams, of projections
-/// and of the FIFO destinations that it is given. With metrics on, it then counts what still waits.
+/// The scheduled sweep: sends the effects and fires the timers that are due, and retries parked
+/// streams, of projections and of the FIFO destinations that it is given. With metrics on, it then counts what still waits.
 pub struct Outbox {
     engine: Engine,
     meter: Meter,
@@ -36,8 +36,15 @@ pub struct Swept {
     pub effects_parked: u64,
     /// Parked streams that a retry healed.
     pub streams_healed: u64,
+    /// Timers that fired.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub timers_fired: u64,
     /// Whether the deadline left work for the next sweep.
     pub out_of_time: bool,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// The fields that show a payload to be more than the tick of a schedule.
@@ -110,6 +117,7 @@ impl Outbox {
             effects_failed: report.counts.effects_failed,
             effects_parked: report.counts.effects_parked,
             streams_healed: report.counts.healed,
+            timers_fired: report.counts.timers_fired,
             out_of_time: !report.errors.is_empty(),
         })
     }

@@ -30,8 +30,8 @@ use serde_json::json;
 use tokio::time::{Instant, timeout};
 
 use crate::{
-    Backfill, Config, Error, ErrorKind, Handler, Outbox, Projector, Publisher, Setup, Subscriber,
-    Wiring, logging, sdk,
+    Api, Backfill, Config, Error, ErrorKind, Handler, Outbox, Projector, Publisher, Setup,
+    Subscriber, Wiring, logging, sdk,
 };
 
 /// The runtime panics without these. Lambda sets them all.
@@ -77,6 +77,14 @@ pub fn outbox(application: impl FnOnce() -> Application) -> ExitCode {
     start(async |wiring| {
         let outbox = Outbox::new(application(), &wiring?).await?;
         serve(async |payload, deadline| outbox.handle(payload, deadline).await).await
+    })
+}
+
+/// Runs the [`Api`], behind a function URL.
+pub fn api(application: impl FnOnce() -> Application) -> ExitCode {
+    start(async |wiring| {
+        let api = Api::new(application(), &wiring?).await?;
+        serve(async |payload, deadline| api.handle(payload, deadline).await).await
     })
 }
 

@@ -2,9 +2,8 @@
 
 use std::{pin::pin, time::Duration};
 
-use foldstream_projection::{Engine, Error, ErrorKind, Pending};
-use futures::{Stream, StreamExt};
-use jiff::Timestamp;
+use foldstream_projection::{Engine, Error, ErrorKind, Pending, WaitingTimers};
+use futures::{Stream, StreamExt, TryFutureExt, stream};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -28,8 +27,19 @@ enum End {
 /// Adds the gauges, and counts a survey unless an outage or the deadline stopped it.
 pub(crate) async fn survey(engine: &Engine, deadline: Instant, readings: &mut Readings) {
     let (mut parked_streams, mut parked_effects, mut pending_effects, mut age) = (0, 0, 0, 0);
-    let now = Timestamp::now();
-    let (notes, outboxes) = futures::join!(
+    let now = engine.now();
+    let mut lateness = None;
+    let (timers, notes, outboxes) = futures::join!(
+        list(
+            waiting_timers(engine),
+            deadline,
+            |timers: Option<WaitingTimers>| {
+                let late = timers
+                    .and_then(|it| it.first_due)
+                    .map(|due| seconds_between(due, now));
+                lateness = lateness.max(late.or(Some(0)));
+            }
+        ),
         list(engine.notes(), deadline, |_| parked_streams += 1),
         list(engine.outboxes(), deadline, |pending: Option<Pending>| {
             pending_effects += pending.as_ref().map_or(0, |pending| pending.count);
@@ -53,8 +63,18 @@ pub(crate) async fn survey(engine: &Engine, deadline: Instant, readings: &mut Re
             readings.gauge(name, unit, level);
         }
     }
-    let answered = notes != End::Failed && outboxes != End::Failed;
+    // An application without timers is not charged for the metric.
+    if let Some(lateness) = lateness {
+        readings.gauge("TimerLateness", Unit::Seconds, lateness);
+    }
+    let answered = ![timers, notes, outboxes].contains(&End::Failed);
     readings.count("Surveys", answered.into());
+}
+
+/// Only each version's first timer is looked for, so those that are not due cost nothing.
+fn waiting_timers(engine: &Engine) -> impl Stream<Item = Result<WaitingTimers, Error>> {
+    let versions = engine.timers(1).map_ok(|it| stream::iter(it).map(Ok));
+    versions.try_flatten_stream()
 }
 
 /// Shows each item to `see`. A damaged one, which only an operator can mend, is `None`.

@@ -1,15 +1,16 @@
 //! From configuration to the log, the view store, the sinks and the engine.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use aws_config::SdkConfig;
 use foldstream_log::{DynamoLog, EventLog, KeySpace};
 use foldstream_messaging::{Sink, SqsSink};
 use foldstream_projection::{
-    Address, Application, Engine,
+    Address, Application, Destination, Engine,
     store::{DynamoViews, ViewStore},
 };
 use futures::FutureExt;
+use jiff::Timestamp;
 
 use crate::{
     Config, Error, LogLocation, Target,
@@ -33,6 +34,17 @@ pub struct Wiring {
     config: Config,
     sdk: SdkConfig,
     metrics: Option<Outlet>,
+    clock: Clock,
+    is_remote: bool,
+}
+
+#[derive(Clone)]
+struct Clock(Arc<dyn Fn() -> Timestamp + Send + Sync>);
+
+impl fmt::Debug for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Clock").finish_non_exhaustive()
+    }
 }
 
 /// What an engine must be able to do, and so which variables it reads.
@@ -48,6 +60,8 @@ pub(crate) enum Duty {
     Sweep,
     /// Whatever the variables that are set allow.
     Operate,
+    /// The same, with no right to append and no settings for handlers.
+    Backfill,
 }
 
 impl Wiring {
@@ -57,7 +71,29 @@ impl Wiring {
             config,
             sdk,
             metrics: None,
+            clock: Clock(Arc::new(Timestamp::now)),
+            is_remote: false,
         }
+    }
+
+    /// Says that the variables are not this process's own, but those of a stack elsewhere. Engines
+    /// then run no handler that has only the process's environment to go by.
+    #[must_use]
+    pub fn remote(mut self) -> Self {
+        self.is_remote = true;
+        self
+    }
+
+    /// Gives the engines, and a log on DynamoDB, their time of day. For tests.
+    #[must_use]
+    pub fn with_clock(mut self, clock: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
+        self.clock = Clock(Arc::new(clock));
+        self
+    }
+
+    pub(crate) fn clock(&self) -> impl Fn() -> Timestamp + Send + Sync + use<> {
+        let Clock(clock) = self.clock.clone();
+        move || clock()
     }
 
     /// Makes the functions give their metrics to `write`, one JSON line for each invocation, in
@@ -90,7 +126,8 @@ impl Wiring {
                 let log = DynamoLog::in_space(
                     aws_sdk_dynamodb::Client::new(&self.sdk),
                     self.space_in(table)?,
-                );
+                )
+                .with_clock(self.clock());
                 Ok(Arc::new(if self.config.is_exclusive()? {
                     log.with_exclusive_table()
                 } else {
@@ -167,12 +204,15 @@ impl Wiring {
     ) -> Result<Engine, Error> {
         let effects = match duty {
             Duty::Fold | Duty::Publish => Vec::new(),
-            Duty::FoldAndSend | Duty::Sweep | Duty::Operate => {
+            Duty::FoldAndSend | Duty::Sweep | Duty::Operate | Duty::Backfill => {
                 self.effect_sinks(duty, &application).await?
             }
         };
         let mut ordered = Vec::new();
-        if matches!(duty, Duty::Publish | Duty::Sweep | Duty::Operate) {
+        if matches!(
+            duty,
+            Duty::Publish | Duty::Sweep | Duty::Operate | Duty::Backfill
+        ) {
             for (name, target) in self
                 .config
                 .destinations()?
@@ -185,7 +225,15 @@ impl Wiring {
         let (live_from, outbox_table) = (self.config.live_from()?, self.config.outbox_table()?);
         let views = self.views()?;
 
+        let config = self.config.clone();
+        let is_withheld = |it: &Destination| match it.is_given_surroundings() {
+            true => duty == Duty::Backfill,
+            false => self.is_remote,
+        };
         let mut engine = Engine::builder(application, self.log().await?, views)
+            .clock(self.clock())
+            .named_settings(move |name| config.get(name))
+            .without_handlers(is_withheld)
             .live_from(live_from)
             .outbox_table(outbox_table);
         // Lambda sets it. The other half is for the program and its batch.
@@ -236,7 +284,9 @@ impl Wiring {
                     )));
                 }
             };
-            if duty != Duty::Operate || self.config.get(variable).is_some() {
+            if !matches!(duty, Duty::Operate | Duty::Backfill)
+                || self.config.get(variable).is_some()
+            {
                 sinks.push((name.to_owned(), self.sink(variable, &target?).await?));
             }
         }

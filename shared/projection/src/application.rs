@@ -2,24 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldstream_log::{Event, Upcasters};
 use foldstream_messaging::EventFilter;
 
 use crate::definition::Definition;
-use crate::format::row::is_bookkeeping;
-use crate::{Consumer, Destination, Error, ErrorKind, Placement, Projection, Risk, Settings};
-
-/// SQS keeps a message for at most this long, so no redelivery from a queue comes later.
-const MIN_IN_ROW_EXPIRY: Duration = Duration::from_secs(14 * 24 * 3_600);
-/// Longer than an invocation, so that a row cannot be removed, expire and be made anew between one
-/// worker's read and its write, which could then meet the revision that it read.
-const MIN_EXPIRY: Duration = Duration::from_secs(3_600);
-/// Keeps a name readable in keys, metrics and on the command line.
-const MAX_NAME_BYTES: usize = 100;
+use crate::outbox::HandlerKind;
+use crate::react::{Aggregates, serve::Served};
+use crate::{Consumer, Destination, Effect, Error, Projection, Risk, Settings};
 
 pub(crate) type Group = dyn Fn(&Event) -> String + Send + Sync;
+
+type Watch = dyn Fn(&Effect) + Send + Sync;
 
 /// The function that feeds a projection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +38,10 @@ pub struct Application {
     pub(crate) settings: Settings,
     pub(crate) accepted: BTreeSet<(String, Risk)>,
     pub(crate) shared_as: Option<String>,
+    pub(crate) aggregates: Aggregates,
+    pub(crate) served: Served,
+    local_settings: BTreeMap<String, String>,
+    pub(crate) watcher: Option<Arc<Watch>>,
 }
 
 impl Application {
@@ -73,7 +71,43 @@ impl Application {
         self
     }
 
-    /// Sets the upcasters that events pass before they are decoded. Events are published as stored.
+    /// Gives a [setting](crate::Surroundings::setting) the value that it has on the embedded stack: in
+    /// `demo`, `dev` and tests. A deployed stack never sees it.
+    pub fn local_setting(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.local_settings.insert(name.into(), value.into());
+        self
+    }
+
+    /// Each local setting's name and value.
+    pub fn local_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.local_settings
+            .iter()
+            .map(|(name, value)| (&**name, &**value))
+    }
+
+    /// Shows `watch` each effect that a handler has done, for the embedded stack. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn watch_handlers(mut self, watch: impl Fn(&Effect) + Send + Sync + 'static) -> Self {
+        self.watcher = Some(Arc::new(watch));
+        self
+    }
+
+    /// Whether its functions append to the log: `None` if that depends on what a handler does.
+    pub fn appends(&self) -> Option<bool> {
+        let kinds: Vec<_> = self
+            .destinations
+            .values()
+            .filter_map(Destination::handler_kind)
+            .collect();
+        let has_process = kinds.iter().any(|it| matches!(it, HandlerKind::Process(_)));
+        match has_process || !self.served.commands.is_empty() {
+            true => Some(true),
+            false => kinds.is_empty().then_some(false),
+        }
+    }
+
+    /// Sets the upcasters that events pass before they are decoded, by projections and by the
+    /// application's [repositories](Self::repository). Events are published as stored.
     pub fn with_upcasters(mut self, upcasters: Upcasters) -> Self {
         self.upcasters = upcasters;
         self
@@ -201,154 +235,10 @@ impl Application {
         )))
     }
 
-    /// Checks that the declarations can keep the promises. Building an engine does this too.
-    ///
-    /// # Errors
-    ///
-    /// Names the projection and what is wrong with it.
-    pub fn validate(&self) -> Result<(), Error> {
-        for (place, (_, definition)) in self.projections.iter().enumerate() {
-            let fault = self.fault(definition).or_else(|| {
-                self.projections[..place]
-                    .iter()
-                    .find_map(|(_, earlier)| clash(earlier, definition))
-            });
-            if let Some(fault) = fault {
-                let message = format!(
-                    "projection {:?} version {}: {fault}",
-                    definition.name, definition.version
-                );
-                return Err(Error::new(ErrorKind::InvalidApplication, message));
-            }
-        }
-        if let Some((subject, _)) = self
-            .accepted
-            .iter()
-            .find(|(subject, _)| !is_version(subject))
-        {
-            let message = format!(
-                "`accept` takes a version as NAME@VERSION, such as \"balances@1\", and not {subject:?}"
-            );
-            return Err(Error::new(ErrorKind::InvalidApplication, message));
-        }
-        self.settings.validate()
-    }
-
-    fn fault(&self, definition: &Definition) -> Option<String> {
-        let Definition {
-            name,
-            sources,
-            indexes,
-            effects,
-            expiry,
-            ..
-        } = definition;
-        let in_row = definition.placement == Placement::InRow;
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        let named = sources
-            .iter()
-            .filter_map(|source| source.checkpoint.as_ref());
-        let revision = definition.adoption.iter().flat_map(|adoption| {
-            adoption
-                .revision
-                .iter()
-                .chain(adoption.map.iter().map(|(name, _)| name))
-        });
-        let attributes: Vec<_> = named
-            .flat_map(|named| [&named.sequence, &named.stream])
-            .chain(revision)
-            .collect();
-        let rules = [
-            (
-                name.is_empty() || name.len() > MAX_NAME_BYTES || !name.bytes().all(plain),
-                "a name is 1 to 100 ASCII letters, digits, '-', '_' and '.'",
-            ),
-            (sources.is_empty(), "it has no source"),
-            (
-                repeats(sources, |a, b| a.entity_type == b.entity_type),
-                "two of its sources take the same entity type",
-            ),
-            (
-                repeats(indexes, |a, b| a.slot == b.slot || a.name == b.name),
-                "two of its indexes share a name or a slot",
-            ),
-            (
-                repeats(&attributes, |a, b| a == b)
-                    || attributes
-                        .iter()
-                        .any(|name| name.is_empty() || is_bookkeeping(name)),
-                "its checkpoints, their streams and its revision each need an attribute of their own",
-            ),
-            (
-                !in_row && sources.iter().any(|source| source.latest),
-                "a `latest` source needs Placement::InRow",
-            ),
-            (
-                !in_row
-                    && (sources.iter().any(|source| source.checkpoint.is_some())
-                        || definition.adoption.iter().any(|it| it.map.is_some())),
-                "a named checkpoint needs Placement::InRow",
-            ),
-            (
-                in_row && expiry.is_some() && effects.is_some(),
-                "its tombstones hold checkpoints, so expiring them would repeat effects; use Placement::PerStream",
-            ),
-            (
-                in_row && expiry.is_some_and(|after| after < MIN_IN_ROW_EXPIRY),
-                "its tombstones hold checkpoints, so they must last at least 14 days; or use Placement::PerStream",
-            ),
-            (
-                expiry.is_some_and(|after| after < MIN_EXPIRY),
-                "tombstones must last at least an hour",
-            ),
-        ];
-        let broken = rules
-            .into_iter()
-            .find(|(broken, _)| *broken)
-            .map(|(_, rule)| rule.to_owned());
-        let missing = effects
-            .iter()
-            .find(|(destination, _)| !self.destinations.contains_key(destination));
-        broken.or(missing
-            .map(|(destination, _)| format!("the application has no destination {destination:?}")))
-    }
-
     pub(crate) fn definition(&self, consumer: &Consumer) -> Result<&Arc<Definition>, Error> {
         let mut definitions = self.projections.iter().map(|(_, definition)| definition);
         definitions
             .find(|definition| definition.consumer() == *consumer)
             .ok_or_else(|| Error::invalid(format!("the application has no projection {consumer}")))
     }
-}
-
-fn is_version(text: &str) -> bool {
-    let parts = text.split_once('@').filter(|(name, _)| !name.is_empty());
-    parts.is_some_and(|(_, version)| {
-        version
-            .parse::<u32>()
-            .is_ok_and(|it| it.to_string() == version)
-    })
-}
-
-fn clash(earlier: &Definition, later: &Definition) -> Option<String> {
-    if earlier.name != later.name {
-        return None;
-    }
-    if earlier.version == later.version {
-        return Some("it is listed twice".to_owned());
-    }
-    let ((_, first), (_, second)) = earlier.effects.as_ref().zip(later.effects.as_ref())?;
-    first.overlaps(second).then(|| {
-        format!(
-            "its effect window overlaps that of version {}, so both would send; end one where the other begins",
-            earlier.version
-        )
-    })
-}
-
-fn repeats<T>(values: &[T], same: impl Fn(&T, &T) -> bool) -> bool {
-    values
-        .iter()
-        .enumerate()
-        .any(|(place, value)| values[..place].iter().any(|earlier| same(earlier, value)))
 }

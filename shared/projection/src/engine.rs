@@ -10,9 +10,10 @@ use tokio::time::Instant;
 use crate::budget;
 use crate::catalog::{Build, CatalogCache};
 use crate::format::outbox::Outbox;
+use crate::react::SettingSource;
 use crate::store::reads::Reader;
 use crate::store::{Item, Key, Page, Query, ViewStore, Write, Written};
-use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
+use crate::{Application, Consumer, Destination, Error, ErrorKind, RowId, Settings};
 
 /// An application joined to its log, its view store and its sinks.
 ///
@@ -24,7 +25,7 @@ use crate::{Application, Consumer, Error, ErrorKind, RowId, Settings};
 /// | make one | [`builder`](Self::builder); [`dry_run`](Self::dry_run) for a copy that changes nothing |
 /// | change the application | [`plan`](Self::plan), [`deploy`](Self::deploy), [`versions`](Self::versions); [`check_build`](Self::check_build) before a command; [`rehearsal`](Self::rehearsal) to count what a change would do |
 /// | handle a delivery | [`project`](Self::project), [`publish`](Self::publish), [`publish_beside`](Self::publish_beside) |
-/// | finish what was left | [`sweep`](Self::sweep), on a schedule |
+/// | finish what was left | [`sweep`](Self::sweep), on a schedule; [`timers`](Self::timers) for those that wait |
 /// | mend a parked stream | [`notes`](Self::notes) or [`note`](Self::note), then [`retry`](Self::retry), [`skip`](Self::skip) or [`discard`](Self::discard); [`retry_each`](Self::retry_each) and [`skip_each`](Self::skip_each) for many |
 /// | mend a row's effects | [`outboxes`](Self::outboxes) or [`pending`](Self::pending), then [`retry_effect`](Self::retry_effect), [`skip_effect`](Self::skip_effect) or [`skip_effects`](Self::skip_effects), then [`drain`](Self::drain) or [`drain_all`](Self::drain_all) |
 /// | repair one stream or row | [`catch_up`](Self::catch_up), [`rebuild`](Self::rebuild) |
@@ -41,6 +42,7 @@ pub struct Engine {
     pub(crate) live_from: Option<Timestamp>,
     pub(crate) outbox_table: Option<String>,
     pub(crate) memory: usize,
+    pub(crate) named_settings: Arc<SettingSource>,
     pub(crate) is_dry: bool,
     pub(crate) catalog: CatalogCache,
 }
@@ -118,6 +120,25 @@ impl EngineBuilder {
         self
     }
 
+    /// Gives handlers their [settings](crate::Surroundings::setting). Without this they have none.
+    pub fn named_settings(
+        mut self,
+        lookup: impl Fn(&str) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.engine.named_settings = Arc::new(lookup);
+        self
+    }
+
+    /// Does not run the handlers and processes that `which` picks. Their effects are stored and left
+    /// for an engine that does.
+    pub fn without_handlers(mut self, which: impl Fn(&Destination) -> bool) -> Self {
+        let destinations = self.engine.application.destinations.values_mut();
+        destinations
+            .filter(|it| which(it))
+            .for_each(Destination::withhold);
+        self
+    }
+
     /// Takes the time of day from `clock`, for tests.
     pub fn clock(mut self, clock: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
         self.engine.clock = Arc::new(clock);
@@ -128,9 +149,9 @@ impl EngineBuilder {
     ///
     /// # Errors
     ///
-    /// If the application [is not valid](Application::validate), or a sink has no destination.
+    /// If the application [cannot run](Application::check_runnable), or a sink has no destination.
     pub fn build(self) -> Result<Engine, Error> {
-        self.engine.application.validate()?;
+        self.engine.application.check_runnable()?;
         match self.fault {
             Some(fault) => Err(Error::new(ErrorKind::InvalidApplication, fault)),
             None => Ok(self.engine),
@@ -156,6 +177,7 @@ impl Engine {
             live_from: None,
             outbox_table: None,
             memory: budget::DEFAULT_BYTES,
+            named_settings: Arc::new(|_| None),
             is_dry: false,
         };
         EngineBuilder {
@@ -192,7 +214,8 @@ impl Engine {
         &self.application.settings
     }
 
-    pub(crate) fn now(&self) -> Timestamp {
+    /// The time of day, by its clock.
+    pub fn now(&self) -> Timestamp {
         (self.clock)()
     }
 

@@ -73,6 +73,7 @@ pub mod operate;
 mod outbox;
 mod pass;
 mod publish;
+mod react;
 mod reason;
 mod report;
 mod retry;
@@ -83,18 +84,21 @@ mod stream_index;
 mod sweep;
 pub mod testing;
 mod user_code;
+mod validate;
 
-/// Declaring an application: its projections, their sources and their effects.
+/// Declaring an application: its projections, their sources, effects and timers, and its processes.
 pub mod declare {
     pub use crate::application::{Application, Feed};
     pub use crate::catalog::Risk;
     pub use crate::definition::{
-        Adoption, Change, CheckpointAttribute, EffectWindow, IndexKey, Placement, Projection,
-        SecondStream, Slot, Source,
+        Adoption, Change, CheckpointAttribute, EffectWindow, IndexKey, MAX_TIMERS_PER_ROW,
+        Placement, Projection, SecondStream, Slot, Source, Timer,
     };
     pub use crate::format::row::MAX_STREAMS_PER_ROW;
     pub use crate::outbox::{Address, Answer, Destination, Effect};
+    pub use crate::react::{MAX_PROCESS_DEPTH, Surroundings};
     pub use crate::{retry::RetryPolicy, settings::Settings, stream_index::StreamIndex};
+    pub use jiff::{SignedDuration, Timestamp};
 }
 
 /// Reading rows, by key or through an index.
@@ -104,6 +108,8 @@ pub mod read {
 }
 
 pub use error::{BoxError, Error, ErrorKind};
+#[doc(hidden)]
+pub use react::serve;
 // Programs also name these at the crate's root.
 #[doc(hidden)]
 pub use {declare::*, operate::FindingKind as Fault, operate::*, read::*};

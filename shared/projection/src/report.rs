@@ -69,6 +69,12 @@ pub struct Counts {
     pub effects_failed: u64,
     /// Effects that were parked.
     pub effects_parked: u64,
+    /// Timers whose effect was put in an outbox.
+    pub timers_fired: u64,
+    /// Timers that were set when their time had passed, which the next sweep fires.
+    pub timers_due: u64,
+    /// Commands of processes that their aggregate rejected. Their effects count as sent.
+    pub commands_rejected: u64,
 }
 
 impl AddAssign for Counts {
@@ -86,6 +92,9 @@ impl AddAssign for Counts {
         self.effects_sent += other.effects_sent;
         self.effects_failed += other.effects_failed;
         self.effects_parked += other.effects_parked;
+        self.timers_fired += other.timers_fired;
+        self.timers_due += other.timers_due;
+        self.commands_rejected += other.commands_rejected;
     }
 }
 

@@ -8,7 +8,7 @@ use foldstream_log::{DomainEvent, EntityId, Event, EventLog, Position, Sequence}
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use crate::definition::{SourceDefinition, Value};
+use crate::definition::{SourceDefinition, Value, Vocabulary};
 use crate::format::keys;
 use crate::store::ViewStore;
 use crate::{
@@ -133,6 +133,8 @@ impl StreamIndex {
             entity_type,
             event_type: TypeId::of::<Self>(),
             event_types: None,
+            vocabulary: Vocabulary::any(entity_type),
+            is_keyed_by_stream: false,
             latest: false,
             strict: false,
             checkpoint: None,

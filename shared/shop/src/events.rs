@@ -1,7 +1,7 @@
 //! What happens in the shop.
 
 use foldstream_log::DomainEvent;
-use foldstream_projection::BoxError;
+use foldstream_projection::{BoxError, declare::Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// What happens to an order.
@@ -73,6 +73,52 @@ pub enum ParcelEvent {
 
 impl DomainEvent for ParcelEvent {
     const ENTITY_TYPE: &'static str = "parcel";
+}
+
+/// What happens to an invoice.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all_fields = "camelCase")]
+#[non_exhaustive]
+pub enum InvoiceEvent {
+    /// It was sent to a customer.
+    #[serde(rename = "invoice:issued")]
+    Issued {
+        /// To whom.
+        customer_id: String,
+        /// For how much.
+        cents: i64,
+        /// By when it must be paid.
+        due_at: Timestamp,
+    },
+    /// It was paid in full.
+    #[serde(rename = "invoice:paid")]
+    Paid,
+    /// It was still open when it fell due.
+    #[serde(rename = "invoice:overdue")]
+    Overdue,
+}
+
+impl DomainEvent for InvoiceEvent {
+    const ENTITY_TYPE: &'static str = "invoice";
+}
+
+/// What happens to a customer's loyalty points.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all_fields = "camelCase")]
+#[non_exhaustive]
+pub enum LoyaltyEvent {
+    /// Paying an invoice brought some.
+    #[serde(rename = "loyalty:earned")]
+    Earned {
+        /// Which invoice.
+        invoice_id: String,
+        /// How many.
+        points: i64,
+    },
+}
+
+impl DomainEvent for LoyaltyEvent {
+    const ENTITY_TYPE: &'static str = "loyalty";
 }
 
 /// `total + count * each`. A release build would wrap around silently; this parks the stream instead.

@@ -1,10 +1,11 @@
-//! The example application: a shop's orders, payments and parcels, and four read models of them.
+//! The example application: a shop's orders, payments, parcels and invoices, and five read models of them.
 //!
 //! | Projection | Shows |
 //! | --- | --- |
 //! | [`open_orders`] | tombstones, an index, effects |
 //! | [`order_balance`] | two sources for one row |
 //! | [`parcel_position`] | a `latest` source |
+//! | [`open_invoices`] | a timer, processes, commands over HTTP |
 //! | [`product_sales`] | many streams to one row, fed from a queue |
 //!
 //! ```
@@ -19,6 +20,8 @@
 //! ```
 
 mod events;
+mod invoice;
+mod open_invoices;
 mod open_orders;
 mod order;
 mod order_balance;
@@ -27,7 +30,9 @@ mod product_sales;
 
 use foldstream_projection::declare::{Application, Destination};
 
-pub use events::{OrderEvent, ParcelEvent, PaymentEvent};
+pub use events::{InvoiceEvent, LoyaltyEvent, OrderEvent, ParcelEvent, PaymentEvent};
+pub use invoice::{Invoice, InvoiceCommand, InvoiceRejection};
+pub use open_invoices::{OpenInvoice, open_invoices};
 pub use open_orders::{OpenOrder, OrderEffect, open_orders};
 pub use order::{Order, OrderCommand, OrderRejection};
 pub use order_balance::{OrderBalance, order_balance};
@@ -43,6 +48,11 @@ pub fn application() -> Application {
         .projector(open_orders())
         .projector(order_balance())
         .projector(parcel_position())
+        .projector(open_invoices())
         .subscriber(product_sales())
         .destination(EFFECTS, Destination::queue("EFFECTS_QUEUE_URL"))
+        .destination(open_invoices::MARK_OVERDUE, open_invoices::mark_overdue())
+        .destination(open_invoices::EARN_POINTS, open_invoices::earn_points())
+        .serve_commands::<Invoice>()
+        .serve_rows("open-invoices")
 }

@@ -15,6 +15,7 @@ fn main() -> ExitCode {
         Some("projector") => run::projector(application),
         Some("subscriber") => run::subscriber(application),
         Some("outbox") => run::outbox(application),
+        Some("api") => run::api(application),
         Some("backfill") => run::backfill(application),
         Some("setup") => run::setup(application),
         Some("panicking-setup") => run::setup(|| panic!("no application")),

@@ -64,7 +64,10 @@ async fn prepare_for(
     deadline: Instant,
 ) -> Result<Prepared, Error> {
     let failed = |doing| move |cause| Error::caused(ErrorKind::Setup, doing, cause);
-    application.validate().map_err(Error::application)?;
+    application.check_runnable().map_err(Error::application)?;
+    if why == Deploy::Forward {
+        check_right_to_append(application, wiring)?;
+    }
     let ordered = wiring
         .config()
         .destinations()?
@@ -78,6 +81,7 @@ async fn prepare_for(
     let log = wiring.log().await?;
     let engine = match wiring.config().get("VIEWS_TABLE") {
         Some(_) => Engine::builder(application.clone(), log.clone(), wiring.views()?)
+            .clock(wiring.clock())
             .outbox_table(wiring.config().outbox_table()?)
             .build()
             .map(Some)
@@ -126,6 +130,26 @@ async fn prepare_for(
         needs_backfill: unfilled.map(|it| it.projection.to_string()).collect(),
         unchecked: plan.err(),
     })
+}
+
+/// The template says whether it lets the functions append, which must be what the application needs.
+fn check_right_to_append(application: &Application, wiring: &Wiring) -> Result<(), Error> {
+    let granted = wiring
+        .config()
+        .parsed("APPLICATION_APPENDS", "true or false", |it| it.parse().ok())?;
+    let fault = match granted.zip(application.appends()) {
+        Some((false, true)) => {
+            "has processes or serves commands, and its functions may not append: deploy with ApplicationAppends=true"
+        }
+        Some((true, false)) => {
+            "appends nothing, so its functions need no right to: deploy with ApplicationAppends=false"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(
+        ErrorKind::Setup,
+        format!("the application {fault}"),
+    ))
 }
 
 /// Every commit of a shared log holds the manifest for a moment, so under load a write to it can

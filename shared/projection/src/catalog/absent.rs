@@ -46,7 +46,9 @@ fn concerns<'a>(
         let is_waived = entry.waived || build.accepts(&entry.consumer(), Risk::Removal);
         let is_owed = |it: &Arc<SharedEvent>| {
             let time = it.event.time();
-            !is_waived && time >= engine.live_from && entry.holds.contains(time)
+            !is_waived
+                && ((time >= engine.live_from && entry.holds.contains(time))
+                    || entry.may_owe_timer(time))
         };
         let is_missed = events
             .iter()

@@ -25,6 +25,8 @@ pub enum Risk {
     LostAttributes,
     /// The version keeps its rows where another has, or keeps them in another way than it did.
     ReusedRows,
+    /// The version lacks this timer, and those that rows are waiting for never fire.
+    LostTimers(&'static str),
 }
 
 pub(crate) struct Build {
@@ -47,6 +49,7 @@ pub(crate) struct Declared {
     pub(crate) sources: BTreeMap<String, BTreeSet<String>>,
     pub(crate) fields: BTreeSet<String>,
     pub(crate) indexes: BTreeMap<String, String>,
+    pub(crate) timers: BTreeSet<String>,
     pub(crate) has_effects: bool,
     pub(crate) window: Times,
 }
@@ -77,6 +80,7 @@ impl Declared {
             indexes: indexes
                 .map(|it| (it.name.clone(), it.slot.names().0.to_owned()))
                 .collect(),
+            timers: definition.timers.iter().map(|it| it.name.clone()).collect(),
             has_effects: definition.effects.is_some(),
             window: definition
                 .effects
@@ -112,10 +116,13 @@ impl Declared {
             ..
         } = self;
         let layout = (layout.per_stream, &layout.adopted);
-        serde_json::json!([
+        let parts = serde_json::json!([
             name, version, from_queue, layout, sources, fields, indexes, window
-        ])
-        .to_string()
+        ]);
+        match self.timers.is_empty() {
+            true => parts.to_string(),
+            false => serde_json::json!([parts, self.timers]).to_string(),
+        }
     }
 }
 
@@ -176,6 +183,13 @@ impl Build {
         self.accepts_any(
             consumer,
             |it| matches!(it, Risk::MissedEvents(name) if name == event_type),
+        )
+    }
+
+    pub(crate) fn accepts_losing(&self, consumer: &Consumer, timer: &str) -> bool {
+        self.accepts_any(
+            consumer,
+            |it| matches!(it, Risk::LostTimers(name) if name == timer),
         )
     }
 

@@ -1,5 +1,6 @@
 //! Comparing a build with the catalog. Pure.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use jiff::Timestamp;
@@ -111,6 +112,7 @@ pub(crate) fn compare(others: &Catalog, lineage: &Lineage, build: &Build, now: T
             comparison.types(declared, entry);
             comparison.shape(declared, entry);
         }
+        comparison.timers(declared);
         comparison.filling(declared);
         if comparison.window(declared) {
             disputed.push(declared);
@@ -323,6 +325,28 @@ impl Comparison<'_> {
                 Verdict::Safe,
                 format!("it loses the index {name:?}"),
             );
+        }
+    }
+
+    /// Looks for timers that rows wait for in the version's time, and that it lacks.
+    fn timers(&mut self, declared: &Declared) {
+        let (consumer, ahead) = (
+            &declared.consumer,
+            declared.window.and(&Times::since(self.now)),
+        );
+        let earlier = self.lineage.named(&declared.name);
+        let earlier = earlier.filter(|it| it.is(consumer) || !it.holds.and(&ahead).is_empty());
+        let names = earlier.flat_map(Entry::deployed_timers);
+        for name in BTreeSet::from_iter(names.filter(|it| !declared.timers.contains(*it))) {
+            let detail =
+                format!("it lacks the timer {name:?}, so those that rows wait for would not fire");
+            match self.build.accepts_losing(consumer, name) {
+                true => self.say(consumer, Verdict::Safe, format!("{detail} (accepted)")),
+                false => self
+                    .say(consumer, self.unless_rollback(), detail)
+                    .remedy("keep the timer under that name")
+                    .or_accept("to give them up", format_args!("LostTimers({name:?})")),
+            };
         }
     }
 

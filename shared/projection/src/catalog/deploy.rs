@@ -96,15 +96,16 @@ impl Reading {
         }
         // Without `setup`, the catalog hears of a deploy only with the next delivery.
         let is_behind = |entry: &&Entry| {
-            let has_indexes = |it: &super::build::Declared| {
+            let has_all = |it: &super::build::Declared| {
                 entry
                     .indexes
                     .keys()
                     .all(|name| it.indexes.contains_key(name))
+                    && entry.deployed_timers().all(|name| it.timers.contains(name))
             };
             lineage.by_setup
                 && entry.state == VersionState::Live
-                && !build.get(entry).is_some_and(has_indexes)
+                && !build.get(entry).is_some_and(has_all)
         };
         match lineage.versions.iter().find(is_behind) {
             Some(entry) => Err(wrong_build(format_args!(
@@ -143,6 +144,18 @@ impl Reading {
             .get(consumer)
             .filter(|it| it.used)
             .map(|it| it.holds.and(&Times::since(self.at)));
+        let is_unready = |it: &Entry| {
+            it.used
+                && !it.waived
+                && !it.holds.is_empty()
+                && it.timers.keys().any(|name| it.may_lack_timer(name))
+        };
+        if after.get(consumer).is_some_and(is_unready) {
+            return Err(Error::invalid(format!(
+                "{consumer} cannot be dropped: its rows may lack timers that were its to fire. Deploy it again and backfill it, or add `{}`",
+                Acceptance(consumer, Risk::Removal)
+            )));
+        }
         match owed.filter(|it| !it.is_empty()) {
             Some(owed) => Err(Error::invalid(format!(
                 "{consumer} cannot be dropped yet: an instance that still runs may cause its effects for {owed}"

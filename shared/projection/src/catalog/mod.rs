@@ -22,6 +22,7 @@ mod inherit;
 mod permit;
 mod reading;
 mod record;
+mod timers;
 mod times;
 
 pub use self::build::Risk;
@@ -31,4 +32,5 @@ pub use self::deploy::{Deploy, Version};
 pub(crate) use self::permit::{Objection, Permit};
 pub(crate) use self::reading::{CatalogCache, Reading, Rider};
 pub(crate) use self::record::Fact;
+pub(crate) use self::timers::TimerFate;
 pub(crate) use self::times::Times;

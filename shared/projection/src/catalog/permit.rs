@@ -20,10 +20,10 @@ pub(crate) enum Objection {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Permit<'a> {
-    build: &'a Build,
-    reading: &'a Reading,
-    declared: &'a Declared,
-    entry: Option<&'a Entry>,
+    pub(super) build: &'a Build,
+    pub(super) reading: &'a Reading,
+    pub(super) declared: &'a Declared,
+    pub(super) entry: Option<&'a Entry>,
 }
 
 fn park<T>(reason: String) -> Result<T, Objection> {
@@ -73,6 +73,14 @@ impl<'a> Permit<'a> {
         };
         if entry.layout.as_ref() != Some(&self.declared.layout) && !self.accepts(Risk::ReusedRows) {
             return Some("its rows were written with the other checkpoint placement, or in another place; raise the projection's version".to_owned());
+        }
+        if let Some(name) = entry
+            .deployed_timers()
+            .find(|it| !self.declared.timers.contains(*it))
+        {
+            return Some(format!(
+                "the deployed build has the timer {name:?}, and this one would not set it; if this one is to stay, run `setup` with it"
+            ));
         }
         let mut lacking = entry
             .indexes
@@ -157,7 +165,7 @@ impl<'a> Permit<'a> {
             .is_some_and(|it| it.erased.contains(name) && !it.fields.contains(name))
     }
 
-    fn is_waived(&self, entry: &Entry) -> bool {
+    pub(super) fn is_waived(&self, entry: &Entry) -> bool {
         entry.waived || self.build.accepts(&entry.consumer(), Risk::Removal)
     }
 

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::build::{Build, Declared};
 use super::{Risk, Times};
-use crate::format::catalog::{Catalog, Entry, Found, Lineage, VersionState};
+use crate::format::catalog::{Catalog, Entry, Found, Lineage, TimerUse, VersionState};
 use crate::{Consumer, EffectWindow};
 
 /// After this long no engine acts on an earlier reading of the catalog any more, even one whose
@@ -245,6 +245,15 @@ impl Lineage {
             if entry.layout.is_none() {
                 entry.layout = Some(declared.layout.clone());
                 (entry.from_queue, entry.indexes) = (declared.from_queue, declared.indexes.clone());
+                // A version that has run without a catalog has rows that know of no timer.
+                let state = if entry.used {
+                    TimerUse::Absent
+                } else {
+                    TimerUse::Deployed
+                };
+                entry
+                    .timers
+                    .extend(declared.timers.iter().map(|it| (it.clone(), state)));
             }
             if entry.state == VersionState::Dropped {
                 entry.state = VersionState::Retired;
@@ -374,6 +383,7 @@ impl Entry {
                 self.unfilled.insert(format!("{INDEX}{name}"), now);
             }
         }
+        self.redeclare_timers(build, declared, now);
         for (entity_type, facts) in &mut self.sources {
             facts.folded.retain(|it| {
                 declared.folds(entity_type, it)
@@ -452,6 +462,7 @@ impl Entry {
         (self.state, self.declared, self.used) = (VersionState::Dropped, Times::default(), false);
         self.retired.get_or_insert(now);
         self.unfilled.clear();
+        self.timers.clear();
         // Adopted rows stay, and so must what is known of them.
         if self.layout.as_ref().is_none_or(|it| it.adopted.is_none()) {
             (self.layout, self.sources, self.fields, self.indexes) = Default::default();

@@ -6,6 +6,8 @@ mod fields;
 mod index;
 mod projection;
 mod source;
+mod timer;
+mod vocabulary;
 mod window;
 
 use std::any::{Any, TypeId};
@@ -20,6 +22,9 @@ pub(crate) use change::{NewEffect, Verdict};
 pub use index::{IndexKey, Slot};
 pub use projection::{Placement, Projection};
 pub use source::Source;
+pub(crate) use timer::{Asked, TimerDefinition, TimerKey};
+pub use timer::{MAX_TIMERS_PER_ROW, Timer};
+pub(crate) use vocabulary::{Vocabulary, upcaster_fault};
 pub use window::EffectWindow;
 
 use crate::store::Item;
@@ -43,6 +48,7 @@ pub(crate) struct Definition {
     pub(crate) indexes: Vec<IndexDefinition>,
     /// Where effects go unless they say otherwise, and which events may cause them.
     pub(crate) effects: Option<(String, EffectWindow)>,
+    pub(crate) timers: Vec<TimerDefinition>,
     pub(crate) expiry: Option<Duration>,
     pub(crate) adoption: Option<Adoption>,
     pub(crate) shape: Option<Arc<Shape>>,
@@ -50,6 +56,7 @@ pub(crate) struct Definition {
     pub(crate) fields: &'static [&'static str],
     pub(crate) encode: fn(&Value) -> Result<Item, String>,
     pub(crate) decode: fn(Item) -> Result<Value, String>,
+    pub(crate) to_json: fn(&Value) -> serde_json::Result<String>,
 }
 
 #[derive(Clone)]
@@ -59,6 +66,9 @@ pub(crate) struct SourceDefinition {
     pub(crate) event_type: TypeId,
     /// `None` if it takes any.
     pub(crate) event_types: Option<&'static [&'static str]>,
+    pub(crate) vocabulary: Vocabulary,
+    /// A row's key is its stream's id.
+    pub(crate) is_keyed_by_stream: bool,
     pub(crate) latest: bool,
     pub(crate) strict: bool,
     pub(crate) checkpoint: Option<CheckpointAttribute>,

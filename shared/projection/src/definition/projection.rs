@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{
-    Adoption, Definition, EffectWindow, IndexDefinition, IndexKey, Slot, Source, Value, typed,
+    Adoption, Definition, EffectWindow, IndexDefinition, IndexKey, MAX_TIMERS_PER_ROW, Slot,
+    Source, Timer, TimerDefinition, Value, typed,
 };
 use crate::store::Item;
 
@@ -55,6 +56,7 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
             sources: Vec::new(),
             indexes: Vec::new(),
             effects: None,
+            timers: Vec::new(),
             expiry: None,
             adoption: None,
             shape: None,
@@ -64,6 +66,7 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
                 Ok(row) => Ok(Arc::new(row) as Value),
                 Err(error) => Err(without_values(&error)),
             },
+            to_json: |row| serde_json::to_string(typed::<R>(row)),
         };
         Self {
             definition,
@@ -86,6 +89,32 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
     /// Lets the events in `window` cause effects, which go to the application's `destination`.
     pub fn effects(mut self, destination: impl Into<String>, window: EffectWindow) -> Self {
         self.definition.effects = Some((destination.into(), window));
+        self
+    }
+
+    /// Adds a timer. `ask` says when the row wants an effect sent to `destination`, if at all, and may
+    /// give several times. It must go by the row's stored fields alone.
+    ///
+    /// Each time fires once, at the first sweep after it, unless the row has stopped asking by then.
+    /// The projection needs [`effects`](Self::effects), whose window says which version fires it.
+    pub fn timer<T: IntoIterator<Item = Timer>>(
+        mut self,
+        name: impl Into<String>,
+        destination: impl Into<String>,
+        ask: impl Fn(&R) -> T + Send + Sync + 'static,
+    ) -> Self {
+        // One more than the limit is enough to refuse a row, even if `ask` never ends.
+        let ask = move |row: &Value| {
+            ask(typed(row))
+                .into_iter()
+                .take(MAX_TIMERS_PER_ROW + 1)
+                .collect()
+        };
+        self.definition.timers.push(TimerDefinition {
+            name: name.into(),
+            destination: destination.into(),
+            ask: Arc::new(ask),
+        });
         self
     }
 

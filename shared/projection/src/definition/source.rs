@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldstream_log::{DomainEvent, Event, failure::describe};
 
-use super::{Change, CheckpointAttribute, SourceDefinition, Value, into_typed, typed};
+use super::{Change, CheckpointAttribute, SourceDefinition, Value, Vocabulary, into_typed, typed};
 use crate::BoxError;
 
 /// The events of one entity type, the rows that each addresses, and what it does to them.
@@ -28,10 +28,12 @@ impl<R: Clone + Send + Sync + 'static> Source<R> {
     pub fn new<E: DomainEvent>(
         evolve: impl Fn(Option<R>, &E, &Event) -> Result<Change<R>, BoxError> + Send + Sync + 'static,
     ) -> Self {
-        Self::keyed(
+        let mut source = Self::keyed(
             |_: &E, cause: &Event| [cause.entity_id.to_string()],
             move |_, row, event, cause| evolve(row, event, cause),
-        )
+        );
+        source.definition.is_keyed_by_stream = true;
+        source
     }
 
     /// A source whose events say which rows they address: none, one or several.
@@ -49,6 +51,8 @@ impl<R: Clone + Send + Sync + 'static> Source<R> {
             entity_type: E::ENTITY_TYPE,
             event_type: TypeId::of::<E>(),
             event_types: foldstream_log::event_types::<E>().ok(),
+            vocabulary: Vocabulary::of::<E>(),
+            is_keyed_by_stream: false,
             latest: false,
             strict: false,
             checkpoint: None,

@@ -6,8 +6,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-
 use super::Rules;
 use crate::definition::{Change, NewEffect, Value, Verdict};
 use crate::format::row::Row;
@@ -55,14 +53,16 @@ impl Draft {
         evolve(rules, &self.row.key, value, event)
     }
 
-    /// Takes what [`evolve`](Self::evolve) made of the row. `now` is for an event with no time.
+    /// Takes what [`evolve`](Self::evolve) made of the row.
     pub(super) fn accept(
         &mut self,
+        rules: &Rules<'_>,
         value: Option<Value>,
         event: &Arc<SharedEvent>,
-        now: Timestamp,
     ) {
-        self.row.set_value(value, event.event.time().unwrap_or(now));
+        self.row
+            .set_value(value, event.event.time().unwrap_or(rules.now));
+        self.row.follow_timers(rules.definition, Some(&event.event));
         self.unsaved.push(Arc::clone(event));
     }
 

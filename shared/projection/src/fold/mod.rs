@@ -2,6 +2,7 @@
 
 mod draft;
 mod examine;
+mod fire;
 mod input;
 mod plan;
 mod read;
@@ -17,6 +18,7 @@ use std::sync::Mutex;
 use jiff::Timestamp;
 
 pub(crate) use self::draft::Draft;
+pub(crate) use self::fire::{CaughtUp, streams_of};
 use crate::Destination;
 use crate::catalog::{self, Fact, Permit};
 use crate::definition::Definition;

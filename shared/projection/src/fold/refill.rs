@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::step::check_attributes;
 use super::work::Attempt;
-use super::{Fold, Rules};
+use super::{Fold, Rules, fire};
 use crate::Error;
 use crate::deadline::by;
 use crate::format::row::Row;
@@ -17,7 +17,7 @@ use crate::store::limits;
 use crate::store::reads::READ_WEIGHT;
 
 impl Fold<'_> {
-    /// Gives the rows that `events` address their index keys and shaped attributes, and says in an
+    /// Gives the rows that `events` address their index keys, timers and shaped attributes, and says in an
     /// adopted one whose checkpoint it has. A row that cannot take them fails its event.
     pub(crate) async fn refill(&self, events: &[Arc<SharedEvent>], deadline: Instant) {
         let mut causes = BTreeMap::new();
@@ -78,8 +78,10 @@ impl Fold<'_> {
             let reading = engine.reading().await?;
             let rules = Rules {
                 permit: self.permit(&reading),
+                live_from: Some(engine.live_from),
                 ..self.rules(Scope::Streams)
             };
+            let counts = fire::settle(&rules, &read, &mut row);
             let obstacle = rules
                 .permit
                 .and_then(|it| it.obstacle())
@@ -93,7 +95,10 @@ impl Fold<'_> {
                 Err(reason) => Attempt::Unstorable(reason),
             };
             match attempt {
-                Attempt::Stored => return Ok(()),
+                Attempt::Stored => {
+                    self.pass.tally.count(|total| *total += counts);
+                    return Ok(());
+                }
                 Attempt::Lost => backoff.lost("a row").await?,
                 Attempt::Unstorable(reason) => {
                     self.pass.fail(stream, cause.sequence(), reason);

@@ -127,6 +127,8 @@ impl Fold<'_> {
             return engine.learn(&reading, &facts).await.map(|_| false);
         }
         fresh.revision = None;
+        fresh.timers.take_over(&read.timers);
+        fresh.follow_timers(self.definition, None);
         if !erases && matches!(fresh.value, Ok(Some(_))) {
             fresh.audit.kept.clone_from(&read.audit.kept);
         }
@@ -191,8 +193,8 @@ impl Fold<'_> {
             .inspect_err(|_| draft.undo(&rules))?
             .0
         {
-            Verdict::Put(value) => draft.accept(Some(value), event, rules.now),
-            Verdict::Remove => draft.accept(None, event, rules.now),
+            Verdict::Put(value) => draft.accept(&rules, Some(value), event),
+            Verdict::Remove => draft.accept(&rules, None, event),
             Verdict::Reject(_) => draft.undo(&rules),
         }
         Ok(())

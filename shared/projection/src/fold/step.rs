@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldstream_log::{Event, Sequence};
+use foldstream_log::{Event, Metadata, Sequence};
 
-use super::Rules;
 use super::draft::{Draft, Evolved};
 use super::input::{Input, InputEvents};
+use super::{Rules, fire};
 use crate::catalog::{Acceptance, Fact, Objection};
 use crate::definition::Verdict;
 use crate::format::audit::Audit;
@@ -399,7 +399,7 @@ impl Step {
             }
         };
         draft.outcome = Some(RowOutcome::Applied);
-        draft.accept(value, event, rules.now);
+        draft.accept(rules, value, event);
         let (stored, opens_outbox) = (
             effects.len(),
             draft.effects.is_empty() && !effects.is_empty(),
@@ -425,6 +425,10 @@ impl Step {
                     .as_ref()
                     .and_then(|trace| trace.get("traceparent"))
                     .cloned(),
+                timer: None,
+                carried: rules.destinations[&destination]
+                    .is_given_surroundings()
+                    .then(|| Metadata::caused_by(cause).to_json()),
                 destination,
                 body,
                 stored: rules.now,
@@ -471,6 +475,7 @@ impl Step {
             {
                 draft.row.audit = Audit::default();
             }
+            self.counts += fire::settle(rules, read, &mut draft.row);
             writes.push(draft.row.replace(read, rules.definition, rules.now)?);
             if !draft.effects.is_empty() {
                 let outbox = Outbox::new(

@@ -27,6 +27,7 @@ mod catch_up;
 mod delivery;
 mod retry;
 mod skip;
+mod timers;
 
 use std::sync::Arc;
 
@@ -168,7 +169,7 @@ impl Following<'_> {
         }
     }
 
-    /// Makes the rounds also bring their rows' index keys and shaped attributes up to date. The
+    /// Makes the rounds also bring their rows' index keys, timers and shaped attributes up to date. The
     /// lanes must then go over all events, and not [start](Self::start) at their checkpoints.
     pub(crate) fn refill(&mut self) {
         self.refills = true;

@@ -82,6 +82,9 @@ pub(crate) struct Entry {
     pub(crate) erased: BTreeSet<String>,
     /// The deployed build's, by name, each with its slot.
     pub(crate) indexes: BTreeMap<String, String>,
+    /// Every timer that it has had, by name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) timers: BTreeMap<String, TimerUse>,
     /// What only a backfill that starts after the given time makes whole.
     pub(crate) unfilled: BTreeMap<String, Timestamp>,
     /// The event times whose effects are this version's to cause. No two versions of a name share one.
@@ -96,6 +99,17 @@ pub(crate) struct Entry {
     pub(crate) waived: bool,
     #[serde(flatten)]
     pub(crate) later: Later,
+}
+
+/// Whether the deployed build has a timer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum TimerUse {
+    Deployed,
+    /// It lacks it, and rows may still wait for it.
+    Absent,
+    /// The application has given it up.
+    Cancelled,
 }
 
 /// Where a version keeps its rows and checkpoints.

@@ -12,6 +12,7 @@ pub(crate) mod outbox;
 pub(crate) mod row;
 pub(crate) mod skips;
 pub(crate) mod sweep;
+pub(crate) mod timers;
 
 use foldstream_log::Sequence;
 use jiff::Timestamp;

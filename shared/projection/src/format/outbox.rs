@@ -219,6 +219,8 @@ impl Outbox {
             position: fields.required_number("_position")?,
             event_id: fields.required_text("_event")?,
             traceparent: fields.text("_traceparent")?.map(str::to_owned),
+            timer: fields.text("_timer")?.map(str::to_owned),
+            carried: fields.text("_metadata")?.map(str::to_owned),
             destination: fields.required_text("_destination")?,
             body: fields.required_text("_body")?,
             stored: fields.time("_stored")?.unwrap_or_default(),
@@ -353,12 +355,13 @@ fn encode(effect: &Effect) -> Item {
         ("_body", text(&effect.body)),
         ("_stored", time(effect.stored)),
     ]);
-    body.extend(
-        effect
-            .traceparent
-            .iter()
-            .map(|value| ("_traceparent".to_owned(), text(value))),
-    );
+    for (name, value) in [
+        ("_traceparent", &effect.traceparent),
+        ("_timer", &effect.timer),
+        ("_metadata", &effect.carried),
+    ] {
+        body.extend(value.iter().map(|value| (name.to_owned(), text(value))));
+    }
     body
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use foldstream_log::{EntityId, Sequence};
+use foldstream_log::{EntityId, Event, Sequence};
 use jiff::Timestamp;
 
 use super::audit::{self, Audit, Encoded, KEPT, VOLATILE};
 use super::marks::{MARKS, Marks};
 use super::outbox::Head;
+use super::timers::{Asker, TIMERS, Timers};
 use super::{Fields, keys, number, text, time, unchanged};
 use crate::definition::{Definition, Value};
 use crate::reason::Brief;
@@ -21,7 +22,7 @@ pub const MAX_STREAMS_PER_ROW: usize = 64;
 const MAX_KEY_BYTES: usize = 2_048;
 
 pub(crate) const KEY: &str = "_key";
-const REVISION: &str = "_revision";
+pub(super) const REVISION: &str = "_revision";
 const CHECKPOINTS: &str = "_checkpoints";
 const CREATED: &str = "_created";
 const CHANGED: &str = "_changed";
@@ -50,6 +51,7 @@ pub(crate) struct Row {
     pub(crate) changed: Option<Timestamp>,
     pub(crate) removed: Option<Timestamp>,
     pub(crate) expires: Option<i64>,
+    pub(crate) timers: Timers,
     pub(crate) outbox: Head,
 }
 
@@ -179,6 +181,7 @@ impl Row {
             changed: None,
             removed: None,
             expires: None,
+            timers: Timers::default(),
             outbox: Head::default(),
         }
     }
@@ -222,7 +225,25 @@ impl Row {
         let mut row = Self::decode(definition, key, location, item.clone());
         item.into_iter()
             .for_each(|it| row.audit_against(definition, it));
+        let stored = row.timers.clone();
+        row.follow_timers(definition, None);
+        if row.timers != stored {
+            row.audit.stale.insert(TIMERS.to_owned());
+        }
         row
+    }
+
+    /// Brings the timers in line with the value. If user code fails here it fails again when the row
+    /// is encoded, which is where that is reported.
+    pub(crate) fn follow_timers(&mut self, definition: &Definition, cause: Option<&Event>) {
+        let Ok(value) = &self.value else { return };
+        if value.is_none() {
+            self.timers.cancel_all();
+        }
+        if let Ok(asked) = definition.asked_by(value.as_ref()) {
+            let asker = cause.map_or(Asker::Build(self.changed), Asker::Event);
+            self.timers.follow(definition, &asked, asker);
+        }
     }
 
     fn audit_against(&mut self, definition: &Definition, mut stored: Item) {
@@ -263,6 +284,9 @@ impl Row {
         fields: Fields<'_>,
     ) -> Result<(), Error> {
         self.revision = fields.number(revision_name(definition))?;
+        if definition.adoption.is_none() {
+            self.timers = Timers::decode(fields)?;
+        }
         self.created = fields.time(CREATED)?;
         self.changed = fields.time(CHANGED)?;
         self.removed = fields.time(REMOVED)?;
@@ -417,6 +441,7 @@ impl Row {
         }
         let mut item = self.encode(definition)?;
         self.audit.stale.clear();
+        self.timers.held = None;
         if !is_tombstone && self.read_back(definition, &mut item).is_err() {
             self.forget_aliases(definition)?;
             item = self.encode(definition)?;
@@ -431,6 +456,13 @@ impl Row {
         let mut stored = item.clone();
         stored.extend(self.location.to_item());
         let value = self.decode_written(definition, stored.clone())?;
+        let asked = definition.asked_by(self.value.clone()?.as_ref())?;
+        if !asked.keys().eq(definition.asked_by(Some(&value))?.keys()) {
+            return Err(format!(
+                "row {:?} asks for other timers once it is read back; a timer must go by the row's stored fields, and not by the clock",
+                Brief(&self.key)
+            ));
+        }
         let mut again = Self {
             value: Ok(Some(value)),
             ..Self::absent(self.key.clone(), self.location.clone())
@@ -598,6 +630,7 @@ impl Row {
                 .into_iter()
                 .filter_map(|(name, value)| Some((name.to_owned(), value?))),
         );
+        self.timers.encode(definition, &self.key, &mut item)?;
         Ok(item)
     }
 }

@@ -2,10 +2,11 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
+use crate::catalog::Acceptance;
 use crate::format::{job, keys, sweep};
 use crate::store::limits::MAX_DELETES;
 use crate::store::{Item, Key, KeyValue, Scan};
-use crate::{Consumer, Engine, Error, ErrorKind, Note};
+use crate::{Consumer, Engine, Error, ErrorKind, Note, Risk};
 
 const ITEMS_PER_PAGE: usize = 1_000;
 /// Gentle enough to leave the table's throughput to live traffic.
@@ -42,7 +43,7 @@ impl Engine {
     ///
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the application still has the version,
     /// since its functions would fold the rows and send their effects again, or if the version has
-    /// parked streams or pending effects. [`WrongBuild`](ErrorKind::WrongBuild) if the catalog shows
+    /// parked streams, pending effects or timers left to fire. [`WrongBuild`](ErrorKind::WrongBuild) if the catalog shows
     /// that the version is deployed, or is another application's.
     pub async fn check_drop(&self, consumer: &Consumer) -> Result<Remains, Error> {
         let refuse = |why: String| {
@@ -59,6 +60,16 @@ impl Engine {
         self.look_at_catalog()
             .await?
             .check_drop(&self.catalog.build, consumer)?;
+        let timers = self.timers(1).await?;
+        if timers
+            .iter()
+            .any(|it| it.projection == *consumer && it.rows > 0)
+        {
+            return refuse(format!(
+                "it has timers that were its to fire. Deploy it again until they have fired, or add `{}`",
+                Acceptance(consumer, Risk::Removal)
+            ));
+        }
         let remains = self.walk_remains(consumer, false, &|_| {}).await?;
         match remains {
             Remains {

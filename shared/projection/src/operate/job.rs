@@ -252,7 +252,7 @@ impl SegmentWorker<'_> {
             let totals = Totals {
                 events,
                 folded: counts.folded,
-                effects: counts.effects_stored,
+                effects: counts.effects_stored + counts.timers_due,
                 muted: counts.effects_muted,
                 failed: counts.parked,
                 ..Totals::default()
@@ -446,10 +446,12 @@ impl Engine {
         let definition = self.application().definition(consumer)?;
         if definition.placement == Placement::InRow {
             let has_named = definition.sources.iter().any(|it| it.checkpoint.is_some());
-            return Ok(!definition.indexes.is_empty() || definition.shape.is_some() || has_named);
+            let is_plain = definition.indexes.is_empty() && definition.timers.is_empty();
+            return Ok(!is_plain || definition.shape.is_some() || has_named);
         }
         let reading = self.reading().await?;
         Ok(definition.shape.is_some()
+            || !definition.timers.is_empty()
             || self
                 .catalog
                 .permit(&reading, consumer)

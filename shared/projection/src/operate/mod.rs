@@ -20,4 +20,4 @@ pub use crate::follower::{Progress, Span};
 pub use crate::format::catalog::VersionState;
 pub use crate::names::{Consumer, RowId};
 pub use crate::report::{Counts, Failure, Report, RowOutcome};
-pub use crate::{format::note::Note, outbox::Pending};
+pub use crate::{format::note::Note, outbox::Pending, sweep::WaitingTimers};

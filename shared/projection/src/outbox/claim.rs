@@ -8,9 +8,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
-use super::Drainer;
 use super::fresh::Claimed;
 use super::post::{Post, Ticket};
+use super::{Drainer, Reply};
 use crate::budget::{Pool, item_weight, page_weight};
 use crate::format::outbox::{Head, Outbox};
 use crate::format::sweep::{NEVER, due_after, due_after_failures};
@@ -365,12 +365,23 @@ impl<'a> Claim<'a> {
         }
         let limit = self.engine.settings().send_timeout;
         let deadline = self.stop.min(Instant::now() + limit);
-        let answer = timeout_at(deadline, destination.send(effect, self.post, deadline)).await;
-        match answer.unwrap_or_else(|_| Answer::Retry(format!("no answer within {limit:?}"))) {
+        let send = destination.send(self.engine, effect, self.post, deadline);
+        let answer = match timeout_at(deadline, send).await {
+            Ok(Reply::Answer(answer)) => answer,
+            Ok(Reply::Rejected) => {
+                self.tally.count(|counts| counts.commands_rejected += 1);
+                Answer::Done
+            }
+            Err(_) => Answer::Retry(format!("no answer within {limit:?}")),
+        };
+        match answer {
             Answer::Done => self.tally.count(|counts| counts.effects_sent += 1),
             Answer::Retry(_) if Instant::now() >= self.stop => return Err(Halt::Time),
             Answer::Retry(reason) => return Err(Halt::Retry(reason)),
             Answer::Never(reason) => return Err(Halt::Never(reason)),
+        }
+        if let (None, Some(watch)) = (destination.address(), &self.engine.application().watcher) {
+            watch(effect);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use foldstream_log::{Metadata, failure::describe};
 use foldstream_messaging::{Message, Outcome, Sink};
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -13,7 +14,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
 use super::post::Post;
-use crate::{RowId, user_code};
+use crate::definition::Vocabulary;
+use crate::{BoxError, Engine, RowId, Surroundings, user_code};
 
 /// The `detail-type` of an effect on an EventBridge bus.
 const DETAIL_TYPE: &str = "foldstream.effect";
@@ -28,10 +30,15 @@ pub struct Effect {
     pub row: RowId,
     /// Its place among the row's effects, from 1.
     pub position: i64,
-    /// The id of the event that caused it.
+    /// The id of the event that caused it, or that set its timer. `timer:NAME` if a backfill gave the
+    /// timer to a row that had all its events already.
     pub event_id: String,
     /// That event's W3C trace context, if it had one.
     pub traceparent: Option<String>,
+    /// The name of its timer, if one fired it.
+    pub timer: Option<String>,
+    /// The JSON of [`metadata`](Self::metadata), kept only for destinations that may append.
+    pub(crate) carried: Option<String>,
     /// The name of its destination.
     pub destination: String,
     /// Its JSON.
@@ -48,6 +55,24 @@ impl Effect {
     /// If the body is not a `T`.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, serde_json::Error> {
         serde_json::from_str(&self.body)
+    }
+
+    /// Metadata for the events that it leads to, as [`Metadata::caused_by`] gives it. A timer begins a
+    /// new chain, with no trace.
+    pub fn metadata(&self) -> Metadata {
+        let carried = self
+            .carried
+            .as_deref()
+            .and_then(|it| Metadata::from_json(it).ok());
+        carried.unwrap_or_else(|| {
+            let mut metadata = Metadata::default();
+            metadata.causation_id = Some(self.event_id.clone());
+            metadata.trace = self
+                .traceparent
+                .clone()
+                .map(|it| [("traceparent".to_owned(), it)].into());
+            metadata
+        })
     }
 
     fn message(&self, address: &Address) -> Message {
@@ -68,6 +93,7 @@ impl Effect {
             .attribute("position", self.position.to_string())
             .attribute("eventId", &self.event_id)
             .attribute("traceparent", self.traceparent.clone().unwrap_or_default())
+            .attribute("timer", self.timer.clone().unwrap_or_default())
             .group(format!("{}#{}", self.row.projection, self.row.key))
             .deduplication_id(&self.id)
             .detail_type(DETAIL_TYPE)
@@ -98,7 +124,23 @@ pub enum Address {
     Bus(String),
 }
 
-type Handler = dyn Fn(Effect) -> BoxFuture<'static, Answer> + Send + Sync;
+/// How a destination has dealt with an effect.
+pub(crate) enum Reply {
+    Answer(Answer),
+    /// It is done, because its command was rejected.
+    Rejected,
+}
+
+type Handler = dyn Fn(Effect, &Engine) -> BoxFuture<'static, Reply> + Send + Sync;
+
+#[derive(Clone, Copy)]
+pub(crate) enum HandlerKind {
+    /// It gets only the effect, and so may go by the process's environment.
+    Plain,
+    Surrounded,
+    /// With the events that it appends.
+    Process(Vocabulary),
+}
 
 /// Where effects go.
 #[derive(Clone)]
@@ -107,8 +149,15 @@ pub struct Destination(Route);
 #[derive(Clone)]
 enum Route {
     Aws(Address, Option<Arc<dyn Sink>>),
-    /// With the places for calls that are free, and their number in all.
-    Handler(Arc<Handler>, Arc<Semaphore>, usize),
+    Handler {
+        call: Arc<Handler>,
+        kind: HandlerKind,
+        /// This engine leaves its effects to another.
+        is_withheld: bool,
+        /// The places for calls that are free, of `concurrency` in all.
+        places: Arc<Semaphore>,
+        concurrency: usize,
+    },
 }
 
 impl Destination {
@@ -132,6 +181,9 @@ impl Destination {
     ///
     /// It gets every effect at least once, so it must be idempotent on [`Effect::id`]. A call that
     /// panics, or outlasts [`Settings::send_timeout`](crate::Settings::send_timeout), is tried again.
+    ///
+    /// A command that is given `--stack` does not run it, and leaves its effects to the `outbox`
+    /// function. One that needs the log, rows or settings is better off with [`handler_with`](Self::handler_with).
     pub fn handler<F>(
         concurrency: usize,
         handler: impl Fn(Effect) -> F + Send + Sync + 'static,
@@ -139,19 +191,66 @@ impl Destination {
     where
         F: Future<Output = Answer> + Send + 'static,
     {
+        let call = move |effect, _: &Engine| handler(effect).map(Reply::Answer).boxed();
+        Self::own_code(concurrency, HandlerKind::Plain, Arc::new(call))
+    }
+
+    /// As [`handler`](Self::handler), for code that is also given the stack's log, rows and settings.
+    /// An error is a reason to try again.
+    pub fn handler_with<F>(
+        concurrency: usize,
+        handler: impl Fn(Effect, Surroundings) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Answer, BoxError>> + Send + 'static,
+    {
+        let reply = |result: Result<Answer, BoxError>| {
+            Reply::Answer(result.unwrap_or_else(|error| Answer::Retry(describe(&*error))))
+        };
+        let call = move |effect, engine: &Engine| {
+            handler(effect, engine.surroundings()).map(reply).boxed()
+        };
+        Self::own_code(concurrency, HandlerKind::Surrounded, Arc::new(call))
+    }
+
+    pub(crate) fn own_code(concurrency: usize, kind: HandlerKind, call: Arc<Handler>) -> Self {
         let concurrency = concurrency.clamp(1, Semaphore::MAX_PERMITS);
-        Self(Route::Handler(
-            Arc::new(move |effect| handler(effect).boxed()),
-            Arc::new(Semaphore::new(concurrency)),
+        let places = Arc::new(Semaphore::new(concurrency));
+        Self(Route::Handler {
+            call,
+            kind,
+            is_withheld: false,
+            places,
             concurrency,
-        ))
+        })
+    }
+
+    pub(crate) fn handler_kind(&self) -> Option<HandlerKind> {
+        match self.0 {
+            Route::Handler { kind, .. } => Some(kind),
+            Route::Aws(..) => None,
+        }
+    }
+
+    /// Whether it is a process, or a [handler that is given](Self::handler_with) the log, rows and settings.
+    pub fn is_given_surroundings(&self) -> bool {
+        matches!(
+            self.handler_kind(),
+            Some(HandlerKind::Surrounded | HandlerKind::Process(_))
+        )
+    }
+
+    pub(crate) fn withhold(&mut self) {
+        if let Route::Handler { is_withheld, .. } = &mut self.0 {
+            *is_withheld = true;
+        }
     }
 
     /// Where it is on AWS; `None` for a handler.
     pub fn address(&self) -> Option<&Address> {
         match &self.0 {
             Route::Aws(address, _) => Some(address),
-            Route::Handler(..) => None,
+            Route::Handler { .. } => None,
         }
     }
 
@@ -159,19 +258,26 @@ impl Destination {
     pub(crate) fn connect(&mut self, sink: Arc<dyn Sink>) -> bool {
         match &mut self.0 {
             Route::Aws(_, connected) => *connected = Some(sink),
-            Route::Handler(..) => return false,
+            Route::Handler { .. } => return false,
         }
         true
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        !matches!(self.0, Route::Aws(_, None))
+        !matches!(
+            self.0,
+            Route::Aws(_, None)
+                | Route::Handler {
+                    is_withheld: true,
+                    ..
+                }
+        )
     }
 
     /// The most calls at once, if it has a cap.
     pub(crate) fn concurrency(&self) -> Option<usize> {
         match self.0 {
-            Route::Handler(_, _, concurrency) => Some(concurrency),
+            Route::Handler { concurrency, .. } => Some(concurrency),
             Route::Aws(..) => None,
         }
     }
@@ -179,13 +285,19 @@ impl Destination {
     /// Waits for room under the concurrency cap.
     pub(crate) async fn place(&self) -> Option<SemaphorePermit<'_>> {
         match &self.0 {
-            Route::Handler(_, places, _) => places.acquire().await.ok(),
+            Route::Handler { places, .. } => places.acquire().await.ok(),
             Route::Aws(..) => None,
         }
     }
 
-    pub(super) async fn send(&self, effect: &Effect, post: &Post, deadline: Instant) -> Answer {
-        match &self.0 {
+    pub(super) async fn send(
+        &self,
+        engine: &Engine,
+        effect: &Effect,
+        post: &Post,
+        deadline: Instant,
+    ) -> Reply {
+        Reply::Answer(match &self.0 {
             Route::Aws(_, None) => Answer::Retry(format!(
                 "destination {:?} is not connected",
                 effect.destination
@@ -201,15 +313,16 @@ impl Destination {
                     None => Answer::Retry("the destination gave no answer".to_owned()),
                 }
             }
-            Route::Handler(handler, ..) => {
-                AssertUnwindSafe(async { handler(effect.clone()).await })
-                    .catch_unwind()
-                    .await
-                    .unwrap_or_else(|panic| {
+            Route::Handler { call, .. } => {
+                let call = AssertUnwindSafe(async { call(effect.clone(), engine).await });
+                match call.catch_unwind().await {
+                    Ok(reply) => return reply,
+                    Err(panic) => {
                         Answer::Retry(format!("the handler {}", user_code::panicked(&*panic)))
-                    })
+                    }
+                }
             }
-        }
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod listing;
 mod shares;
+mod timers;
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use self::listing::head_of;
 use self::shares::share_out;
+pub use self::timers::WaitingTimers;
 use crate::budget::Pool;
 use crate::deadline::{by, wind_down};
 use crate::follower::{Follower, Retried, Retry};
@@ -24,7 +26,7 @@ use crate::{Consumer, Destination, Engine, Error, Note, Pending, Report};
 /// How long a batch of notes is retried before the consumer's other batches get their turn.
 const TURN: Duration = Duration::from_secs(5);
 
-/// One half of a sweep: its effects, or its notes.
+/// One half of a sweep: its effects, or its notes and timers.
 struct Sweep<'a> {
     engine: &'a Engine,
     tally: Tally,
@@ -34,14 +36,13 @@ struct Sweep<'a> {
 }
 
 impl Engine {
-    /// Sends the effects and retries the parked streams that are due. What belongs to a projection
-    /// or a destination that this engine does not know is left alone.
+    /// Sends the effects, fires the timers and retries the parked streams that are due. What belongs
+    /// to a projection or a destination that this engine does not know is left alone.
     ///
     /// If the deadline leaves any of it undone, the report has an [`OutOfTime`](crate::ErrorKind::OutOfTime) error.
     pub async fn sweep(&self, deadline: Instant) -> Report {
         let notes = Sweep::new(self, deadline);
-        let (mut report, ()) =
-            futures::join!(self.drain_all(deadline), notes.retry_notes().boxed());
+        let (mut report, ()) = futures::join!(self.drain_all(deadline), notes.follow().boxed());
         report.merge(notes.tally.take());
         report
     }
@@ -66,7 +67,7 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// For the pages of effects that are being sent. The rest is for the notes.
+    /// For the pages of effects that are being sent. The rest is for the notes and the timers.
     fn memory_for_effects(&self) -> usize {
         self.engine.memory / 4
     }
@@ -157,9 +158,20 @@ impl<'a> Sweep<'a> {
         futures::join!(fill, join_all(workers));
     }
 
-    async fn retry_notes(&self) {
+    /// The work that folds.
+    async fn follow(&self) {
+        let follower =
+            &Follower::within(self.engine, self.engine.memory - self.memory_for_effects());
+        futures::join!(
+            self.retry_notes(follower).boxed(),
+            self.fire_timers(follower).boxed()
+        );
+        self.tally
+            .count(|counts| counts.gap_filled += follower.events_read());
+    }
+
+    async fn retry_notes(&self, follower: &Follower<'_>) {
         let engine = self.engine;
-        let follower = &Follower::within(engine, engine.memory - self.memory_for_effects());
         let projections = engine
             .application()
             .projections()
@@ -189,8 +201,6 @@ impl<'a> Sweep<'a> {
             .map(|(consumer, batches)| self.retry_in_turns(follower, consumer, batches))
             .collect();
         futures::join!(fill, join_all(workers));
-        self.tally
-            .count(|counts| counts.gap_filled += follower.events_read());
     }
 
     /// Each batch gets a turn before any gets a second, so a long range holds up no other.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use foldstream_log::{Event, MemoryLog};
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::format::row::{self, Row};
@@ -24,7 +25,12 @@ pub(super) struct Run {
 
 /// Delivers `batches` to the one projection of `application`, over a log that holds `history`.
 pub(super) fn run(application: &Application, history: &[Event], batches: Vec<Vec<Event>>) -> Run {
-    block_on(async || deliver(application, history, batches).await)
+    block_on(async || deliver(application, history, batches, None).await)
+}
+
+/// Delivers `history`, and then sweeps at `time`, which counts as a second batch.
+pub(super) fn run_until(application: &Application, history: &[Event], time: Timestamp) -> Run {
+    block_on(async || deliver(application, history, vec![history.to_vec()], Some(time)).await)
 }
 
 /// On a thread of its own, since the caller may be inside a runtime already.
@@ -55,7 +61,12 @@ pub(super) fn recording(
     application
 }
 
-async fn deliver(application: &Application, history: &[Event], batches: Vec<Vec<Event>>) -> Run {
+async fn deliver(
+    application: &Application,
+    history: &[Event],
+    batches: Vec<Vec<Event>>,
+    sweep_at: Option<Timestamp>,
+) -> Run {
     let sent = Arc::default();
     let application = recording(application.clone(), &sent);
     let definition = Arc::clone(&application.projections[0].1);
@@ -63,21 +74,30 @@ async fn deliver(application: &Application, history: &[Event], batches: Vec<Vec<
     history
         .iter()
         .for_each(|event| log.put_event(event.clone()));
-    let engine = Engine::builder(application, Arc::new(log), views.clone())
-        .build()
-        .unwrap_or_else(|error| panic!("{error}"));
+    let builder = Engine::builder(application, Arc::new(log), views.clone());
+    let builder = sweep_at
+        .into_iter()
+        .fold(builder, |it, time| it.clock(move || time));
+    let engine = builder.build().unwrap_or_else(|error| panic!("{error}"));
 
     let mut done = Vec::new();
-    for batch in batches {
-        let report = engine
-            .project(Feed::Projector, batch, Instant::now() + TIME)
-            .await;
+    let mut keep = |report: Report| {
         assert!(
             report.errors.is_empty(),
             "the engine could not finish: {}",
             report.errors[0]
         );
         done.push((report, std::mem::take(&mut *lock(&sent))));
+    };
+    for batch in batches {
+        keep(
+            engine
+                .project(Feed::Projector, batch, Instant::now() + TIME)
+                .await,
+        );
+    }
+    if sweep_at.is_some() {
+        keep(engine.sweep(Instant::now() + TIME).await);
     }
     let items = views.items();
     let read = |key: &String| {

@@ -5,10 +5,11 @@ use std::fmt::Debug;
 use std::marker::PhantomData;
 
 use foldstream_log::Event;
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Events, bench};
-use crate::definition::typed;
+use crate::definition::{Definition, typed};
 use crate::format::row::Row;
 use crate::{Application, Destination, Effect, Projection, Report, RowOutcome};
 
@@ -25,7 +26,11 @@ impl<R: 'static> Scenario<R> {
     /// The projection on its own, with no events yet.
     pub fn new(projection: Projection<R>) -> Self {
         let mut application = Application::new();
-        if let Some((destination, _)) = &projection.definition.effects {
+        let Definition {
+            effects, timers, ..
+        } = &projection.definition;
+        let usual = effects.iter().map(|(destination, _)| destination);
+        for destination in usual.chain(timers.iter().map(|it| &it.destination)) {
             application = application.destination(destination, Destination::queue(""));
         }
         Self {
@@ -60,11 +65,24 @@ impl<R: 'static> Scenario<R> {
         let mut history = self.history.clone();
         events.append_to(&mut history);
         let (given, new) = history.split_at(self.history.len());
-        let run = bench::run(
-            &self.application,
-            &history,
-            vec![given.to_vec(), new.to_vec()],
-        );
+        let batches = vec![given.to_vec(), new.to_vec()];
+        Folded::after_given(bench::run(&self.application, &history, batches))
+    }
+
+    /// Folds the given events, moves the clock to `time`, and fires the timers that are then due.
+    ///
+    /// # Panics
+    ///
+    /// If the projection is not valid, or a given event fails.
+    #[track_caller]
+    pub fn when_time_is(&self, time: Timestamp) -> Folded<R> {
+        Folded::after_given(bench::run_until(&self.application, &self.history, time))
+    }
+}
+
+impl<R> Folded<R> {
+    #[track_caller]
+    fn after_given(run: bench::Run) -> Self {
         let [(before, _), (report, effects)] =
             <[_; 2]>::try_from(run.batches).expect("a report for each batch");
         assert!(
@@ -72,7 +90,7 @@ impl<R: 'static> Scenario<R> {
             "a given event failed: {:?}",
             before.parked
         );
-        Folded {
+        Self {
             rows: run.rows,
             report,
             effects,
@@ -81,7 +99,7 @@ impl<R: 'static> Scenario<R> {
     }
 }
 
-/// What the events of [`Scenario::when`] did. Its methods panic, as assertions do, if they did
+/// What the events of [`Scenario::when`], or the timers of [`Scenario::when_time_is`], did. Its methods panic, as assertions do, if they did
 /// otherwise; all but [`then_fails`](Self::then_fails) also panic if an event failed.
 #[must_use = "an outcome asserts nothing until it is asked to"]
 pub struct Folded<R> {

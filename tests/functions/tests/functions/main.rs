@@ -4,6 +4,7 @@ mod lambda_api;
 mod payloads;
 mod world;
 
+mod api;
 mod backfill;
 mod costs;
 mod dead_letters;

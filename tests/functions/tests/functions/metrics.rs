@@ -126,7 +126,7 @@ async fn the_sweep_reports_zeros_when_nothing_waits_and_then_what_does() {
     assert!(gauges["OldestEffectAge"].take().as_u64() >= Some(1));
     assert_eq!(
         gauges,
-        json!({"ParkedStreams": 2, "ParkedEffects": 1, "PendingEffects": 4, "OldestEffectAge": null, "Surveys": 1})
+        json!({"ParkedStreams": 2, "ParkedEffects": 1, "PendingEffects": 4, "OldestEffectAge": null, "TimerLateness": 0, "Surveys": 1})
     );
 }
 
@@ -177,7 +177,7 @@ async fn with_metrics_off_nothing_is_written_and_nothing_is_surveyed() {
             world.services.counts().total(),
             lines.0.lock().unwrap().len()
         ),
-        (32, 0)
+        (49, 0)
     );
 
     for (name, value) in [("METRICS_STACK", "bütik"), ("METRICS", "yes")] {
@@ -191,4 +191,25 @@ async fn with_metrics_off_nothing_is_written_and_nothing_is_surveyed() {
             "{error}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_timer_that_cannot_fire_shows_as_late() {
+    let (world, lines) = (World::new().await, Lines::default());
+    let issued = r#"{"customerId":"c","cents":1,"dueAt":"2020-01-01T00:00:00Z"}"#;
+    let event = foldstream_log::NewEvent::new("invoice:issued", issued);
+    // The log lacks it, as after a restore.
+    let event = event.at("i", foldstream_log::Sequence::new(1), "invoice");
+    assert_eq!(
+        world
+            .project(Feed::Projector, &stream_batch(&[event]))
+            .await,
+        NONE
+    );
+    let wiring = lines
+        .wiring(&world)
+        .with_clock(|| "2020-01-01T00:20:00Z".parse().unwrap());
+    let outbox = Outbox::new(application(), &wiring).await.unwrap();
+    outbox.handle("{}", deadline()).await.unwrap();
+    assert_eq!(lines.take()["TimerLateness"], 1_200);
 }

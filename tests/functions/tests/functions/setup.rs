@@ -34,7 +34,7 @@ async fn creating_initializes_the_log_declares_the_folded_types_and_says_so() {
     let world = World::uninitialized().await;
     let expected = json!({
         "Status": "SUCCESS",
-        "Reason": "Initialized the event log. Declared history-dependent, so never compacted: order, parcel, payment.",
+        "Reason": "Initialized the event log. Declared history-dependent, so never compacted: invoice, order, parcel, payment.",
         "PhysicalResourceId": "foldstream-setup",
         "StackId": "stack-1",
         "RequestId": "request-1",
@@ -47,7 +47,7 @@ async fn creating_initializes_the_log_declares_the_folded_types_and_says_so() {
     assert!(manifest.is_initialized());
     assert_eq!(
         json!(manifest.history_dependent),
-        json!(["order", "parcel", "payment"])
+        json!(["invoice", "order", "parcel", "payment"])
     );
 
     assert!(
@@ -201,7 +201,9 @@ async fn an_answer_that_fails_is_sent_again_and_at_last_fails_the_invocation() {
 
 /// The shop, after an ordinary mistake: `open-orders` is gone, with effects still to come.
 fn without_open_orders() -> Application {
-    Application::new().projector(foldstream_shop::order_balance())
+    let application =
+        Application::new().accept("open-invoices@1", foldstream_projection::Risk::Removal);
+    application.projector(foldstream_shop::order_balance())
 }
 
 async fn update(world: &World, application: Application, [old, new]: [u32; 2]) -> Value {
@@ -226,7 +228,7 @@ async fn a_refused_build_fails_its_deploy_and_changes_nothing() {
         world.items_with("applications").await,
         world.log.manifest().await.unwrap(),
     );
-    let bad = without_open_orders().publish_only(EventFilter::default().entity_type("invoice"));
+    let bad = without_open_orders().publish_only(EventFilter::default().entity_type("refund"));
     let answer = update(&world, bad, [9, 10]).await;
     let reason = answer["Reason"].as_str().unwrap();
     assert_eq!(answer["Status"], "FAILED");
@@ -304,6 +306,33 @@ async fn the_manifest_is_written_however_often_commits_are_in_its_way() {
             collisions.hits(),
             world.log.manifest().await.unwrap().history_dependent.len()
         ),
-        (25, 3)
+        (25, 4)
     );
+}
+
+#[tokio::test]
+async fn the_right_to_append_must_be_what_the_application_needs() {
+    let reading =
+        foldstream_projection::Application::new().projector(foldstream_shop::order_balance());
+    for (application, granted, fault) in [
+        (
+            foldstream_shop::application(),
+            "false",
+            Some("ApplicationAppends=true"),
+        ),
+        (foldstream_shop::application(), "true", None),
+        (reading.clone(), "true", Some("ApplicationAppends=false")),
+        (reading, "false", None),
+    ] {
+        let mut world = World::uninitialized().await;
+        world.set("APPLICATION_APPENDS", granted);
+        match (
+            foldstream_lambda::prepare(&application, &world.wiring()).await,
+            fault,
+        ) {
+            (Ok(_), None) => {}
+            (Err(error), Some(fault)) if error.to_string().ends_with(fault) => {}
+            other => panic!("{other:?}"),
+        }
+    }
 }

@@ -18,6 +18,7 @@ mod leases;
 mod outbox;
 mod parking;
 mod publishing;
+mod react;
 mod reading;
 mod rereading;
 mod scale;
