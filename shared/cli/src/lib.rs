@@ -23,6 +23,7 @@ mod lambda_event;
 mod options;
 mod output;
 mod progress;
+mod reactions;
 mod report;
 mod rows;
 mod sample;

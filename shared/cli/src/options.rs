@@ -4,7 +4,9 @@ use std::fmt::Display;
 
 use aws_config::{BehaviorVersion, SdkConfig};
 use foldstream_lambda::{Config, LogLocation, Wiring, sdk_loader};
+use foldstream_local::LiveClock;
 use foldstream_projection::{Application, Engine};
+use jiff::Timestamp;
 
 use crate::error::{Error, Result};
 use crate::{deployed, output};
@@ -34,7 +36,7 @@ impl Options {
     pub async fn connect(&self, uses: Uses) -> Result<Wiring> {
         if let Some(stack) = &self.stack {
             let sdk = load_sdk().await?;
-            return Ok(Wiring::new(deployed::config(&sdk, stack).await?, sdk));
+            return Ok(Wiring::new(deployed::config(&sdk, stack).await?, sdk).remote());
         }
         let config = Config::from_env();
         let or_stack = |error| Error::new(format!("{error}. Or name a stack with --stack"));
@@ -46,7 +48,12 @@ impl Options {
             let unused = SdkConfig::builder().behavior_version(BehaviorVersion::latest());
             return Ok(Wiring::new(config, unused.build()));
         }
-        Ok(Wiring::new(config, load_sdk().await?))
+        let wiring = Wiring::new(config, load_sdk().await?);
+        let Some(clock) = dev_clock(&wiring) else {
+            return Ok(wiring);
+        };
+        let lead = clock.lead().await?;
+        Ok(wiring.with_clock(move || Timestamp::now() + lead))
     }
 
     /// An engine on those resources.
@@ -63,6 +70,14 @@ impl Options {
             output::line(text)
         }
     }
+}
+
+/// The clock of `dev`, if the variables point at that.
+pub(crate) fn dev_clock(wiring: &Wiring) -> Option<LiveClock> {
+    wiring.config().get(LiveClock::VARIABLE)?;
+    // The variable may be left over in a shell that now points at AWS.
+    wiring.config().get("AWS_ENDPOINT_URL")?;
+    Some(LiveClock::new(aws_sdk_dynamodb::Client::new(wiring.sdk())))
 }
 
 pub(crate) async fn load_sdk() -> Result<SdkConfig> {

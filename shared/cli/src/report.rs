@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use clap::builder::styling::Style;
 use foldstream_local::{Accepted, Row, Stack};
 use foldstream_log::Event;
-use foldstream_projection::Note;
+use foldstream_projection::{Effect, Note};
 use serde_json::json;
 use serde_json::value::RawValue;
 
@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::input::json::compact;
 use crate::journal::Journal;
 use crate::output::{self, count, printable};
+use crate::reactions::{Reaction, about_handled};
 
 /// Lines in a section, so that the whole report stays near one screen.
 const MAX_LINES: usize = 15;
@@ -24,6 +25,8 @@ pub(crate) struct Report {
     in_order: usize,
     rows: Vec<Row>,
     effects: Vec<(String, Accepted)>,
+    handled: Vec<Effect>,
+    reactions: Vec<Reaction>,
     parked: Vec<Note>,
     dead_letters: Vec<Accepted>,
     /// The projection, the event and the reason.
@@ -55,7 +58,15 @@ impl Report {
             .sort_by(|(a, _), (b, _)| (&a.entity_id, a.sequence).cmp(&(&b.entity_id, b.sequence)));
         let mut effects = stack.effects();
         effects.sort_by(|(a, x), (b, y)| (a, &x.group).cmp(&(b, &y.group)));
+        let mut handled = stack.handled();
+        handled.sort_by(|a, b| {
+            (&a.destination, &a.row, a.position).cmp(&(&b.destination, &b.row, b.position))
+        });
+        let mut reactions: Vec<_> = entries.iter().filter_map(Reaction::in_line).collect();
+        reactions.sort();
         Ok(Self {
+            handled,
+            reactions,
             envelopes,
             in_order: stack.ordered_envelopes().len(),
             rows: stack.rows().await?,
@@ -95,7 +106,7 @@ impl Report {
         Ok(())
     }
 
-    fn sections(&self) -> [(String, Vec<[String; 3]>); 7] {
+    fn sections(&self) -> [(String, Vec<[String; 3]>); 9] {
         let envelopes = self.envelopes.iter().map(|(event, _)| {
             let payload = String::from_utf8_lossy(&event.payload).into_owned();
             [event.id.clone(), event.event_type.clone(), payload]
@@ -118,6 +129,14 @@ impl Report {
                 effect.body.clone(),
             ]
         });
+        let handled = self
+            .handled
+            .iter()
+            .map(|it| [it.event_id.clone(), it.destination.clone(), it.body.clone()]);
+        let reactions = |kind| {
+            let reactions = self.reactions.iter().filter(move |it| it.kind() == kind);
+            reactions.map(Reaction::cells).collect()
+        };
         let parked = self.parked.iter().map(|note| {
             [
                 note.consumer.to_string(),
@@ -140,9 +159,14 @@ impl Report {
             ),
             ("Rows, by projection and key".into(), rows.collect()),
             (
-                "Effects, by cause and destination".into(),
-                effects.collect(),
+                "Timers that fired, by row and name".into(),
+                reactions("timer"),
             ),
+            (
+                "Effects, by cause and destination".into(),
+                effects.chain(handled).collect(),
+            ),
+            ("Commands, by stream".into(), reactions("command")),
             (
                 "Effects that failed, by row and position".into(),
                 self.failed_effects.clone(),
@@ -179,6 +203,12 @@ impl Report {
             let about = json!({"destination": destination, "attributes": effect.attributes});
             json_line("effect", about, "body", &effect.body)?;
         }
+        for effect in &self.handled {
+            json_line("effect", about_handled(effect), "body", &effect.body)?;
+        }
+        self.reactions
+            .iter()
+            .try_for_each(|it| output::line(it.to_json()))?;
         for [row, position, reason] in &self.failed_effects {
             let about = json!({"row": row, "position": position});
             json_line("failedEffect", about, "reason", &json!(reason).to_string())?;

@@ -43,7 +43,7 @@ macro_rules! text {
 }
 
 /// Manifests have another name here, since cargo leaves a folder that has one out of a package.
-const TEXTS: [(&str, &str); 11] = [
+const TEXTS: [(&str, &str); 12] = [
     (".gitignore", text!("gitignore")),
     ("Cargo.toml", text!("Cargo.toml.in")),
     ("README.md", text!("README.md")),
@@ -53,6 +53,7 @@ const TEXTS: [(&str, &str); 11] = [
     ("events/outbox/schedule.json", "{}\n"),
     ("src/account.rs", text!("src/account.rs")),
     ("src/balances.rs", text!("src/balances.rs")),
+    ("src/fees.rs", text!("src/fees.rs")),
     ("src/lib.rs", text!("src/lib.rs")),
     ("tests/whole_system.rs", text!("tests/whole_system.rs")),
 ];

@@ -47,7 +47,7 @@ pub use request::{Request, Service};
 pub use rules::{Hold, Injection, When};
 pub use services::{Hosting, Services};
 #[cfg(feature = "stack")]
-pub use stack::{Function, Happening, Live, Row, Stack};
+pub use stack::{Function, Happening, Live, LiveClock, Row, Stack};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,8 +1,8 @@
 //! Releases of the shop, for tests in which a deploy changes the application.
 
-use foldstream_log::Event;
+use foldstream_log::{Append, Event, NewEvent};
 use foldstream_projection::{
-    Application, Change, Destination, EffectWindow, IndexKey, Projection, Slot, Source,
+    Answer, Application, Change, Destination, EffectWindow, IndexKey, Projection, Slot, Source,
 };
 use foldstream_shop::{EFFECTS, OrderEffect, OrderEvent, open_orders};
 use jiff::Timestamp;
@@ -30,9 +30,26 @@ pub fn release(name: &str) -> Option<Application> {
         "bank" => shop.projector(Projection::new("balances", 1).source(Source::new(
             |_, _: &OrderEvent, _| Ok(Change::put(Basket::default())),
         ))),
+        "plain-handler" => first_with(Destination::handler(1, async |_| {
+            eprintln!("the handler sees {:?}", std::env::var("EVENTS_TABLE"));
+            Answer::Done
+        })),
+        "surrounded-handler" => first_with(Destination::handler_with(1, async |_, stack| {
+            let reserved = NewEvent::new("stock:reserved", "{}");
+            let append = Append::new(stack.setting("WAREHOUSE")?, "stock").event(reserved);
+            stack.log().append(append).await?;
+            Ok(Answer::Done)
+        }))
+        .local_setting("WAREHOUSE", "embedded"),
         "faulty" => shop.projector(second(|sku| sku != "teapot")),
         _ => return None,
     })
+}
+
+fn first_with(handler: Destination) -> Application {
+    Application::new()
+        .projector(open_orders())
+        .destination(EFFECTS, handler)
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

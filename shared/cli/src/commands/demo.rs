@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use foldstream_local::Stack;
 
@@ -12,12 +13,15 @@ use crate::{Cli, output};
 /// Run a file of events through the whole system, on this machine
 ///
 /// Starts DynamoDB, SNS and SQS inside this process, appends the events, runs the functions until
-/// nothing is left to do, and shows the envelopes, rows and effects. Nothing is kept.
+/// nothing is left to do, and shows the envelopes, rows, timers, effects and commands. Nothing is kept.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  foldstream demo\n  foldstream demo my-events.jsonl --json")]
 pub(super) struct Command {
     /// An event file as append takes it, or - for standard input [default: the built-in sample]
     file: Option<PathBuf>,
+    /// Then move the clock forward, by 7d for example, so that timers fire
+    #[arg(long, value_name = "DURATION", value_parser = super::clock::duration)]
+    forward: Option<Duration>,
     /// Print everything uncut, as JSON Lines
     #[arg(long)]
     json: bool,
@@ -38,6 +42,10 @@ impl Command {
         let mut stack = Stack::start(cli.application).await?;
         let appended = Writer::write_all(stack.log(), &entries, &input.name).await?;
         stack.run_until_quiet().await?;
+        if let Some(by) = self.forward {
+            stack.advance_clock(by);
+            stack.run_until_quiet().await?;
+        }
         let report = Report::of(&stack, journal).await?;
         if self.json {
             return report.print_json();

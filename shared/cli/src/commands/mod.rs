@@ -2,6 +2,7 @@
 
 mod append;
 mod backfill;
+mod clock;
 mod completions;
 mod demo;
 mod dev;
@@ -32,7 +33,7 @@ use crate::journal::Journal;
 use crate::options::Options;
 
 const VARIABLES: &str = "\
-new, demo, dev, event and invoke need no account. The other commands take --stack NAME, or read:
+new, demo, dev, clock, event and invoke need no account. The other commands take --stack NAME, or read:
   EVENTS_TABLE         the event log's DynamoDB table, or
   EVENTS_DATABASE_URL  the event log's PostgreSQL database
   VIEWS_TABLE          the table of rows and checkpoints
@@ -54,6 +55,7 @@ enum Command {
     New(new::Command),
     Demo(demo::Command),
     Dev(dev::Command),
+    Clock(clock::Command),
     Event(event::Command),
     Invoke(invoke::Command),
     Plan(plan::Command),
@@ -94,6 +96,7 @@ impl Arguments {
             }
             Command::New(command) => command.run(options),
             Command::Dev(command) => command.run(options, cli.application, journal).await,
+            Command::Clock(command) => command.run(options).await,
             Command::Event(command) => command.run(options),
             Command::Completions(command) => command.run(),
             Command::Demo(command) => command.run(cli, journal).await,

@@ -23,6 +23,9 @@ pub(super) struct Command {
 impl Command {
     pub async fn run(self, options: &Options, application: Application) -> Result<()> {
         let engine = options.engine(application).await?;
+        if let Err(why) = engine.application().validate() {
+            output::note(format_args!("warning: {why}"));
+        }
         let plan = engine.plan().await?;
         let refused = plan.refusals().count();
         // The exit code is true even if nobody reads on.

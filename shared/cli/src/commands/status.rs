@@ -4,6 +4,7 @@ use std::time::Duration;
 use foldstream_log::{EntityId, StreamInfo};
 use foldstream_projection::{
     Application, Consumer, Engine, Job, JobState, Pending, Rewound, Version, VersionState,
+    WaitingTimers,
 };
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -21,11 +22,16 @@ const STOPPED_AFTER: SignedDuration = SignedDuration::from_mins(5);
 /// Time for events that were merely on their way at the first look.
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
+/// A timer fires within a sweep, and the template sweeps every minute.
+const LATE_AFTER: SignedDuration = SignedDuration::from_mins(2);
+/// Counting them takes a read unit for about 50.
+const MAX_TIMERS: usize = 100_000;
+
 /// Show whether each projection is ok, behind or stuck
 ///
-/// Behind is work that is still to do: events not yet folded, effects not yet sent, a running
-/// backfill or one that a deploy calls for. Stuck is work that waits for you: parked streams, parked
-/// effects, a backfill that stopped, a log that has gone back.
+/// Behind is work that is still to do: events not yet folded, effects not yet sent, late timers, a
+/// running backfill or one that a deploy calls for. Stuck is work that waits for you: parked streams,
+/// parked effects, timers that cannot fire, a backfill that stopped, a log that has gone back.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  foldstream status --stack shop")]
 pub(super) struct Command {
@@ -50,6 +56,7 @@ struct Standing {
     /// Rows whose next effect is parked. The effects behind it count as pending.
     parked_effects: u64,
     oldest: Option<(Timestamp, Pending)>,
+    timers: Option<WaitingTimers>,
     lagging: usize,
 }
 
@@ -70,7 +77,7 @@ impl Command {
         }
         drop(progress);
 
-        let now = Timestamp::now();
+        let now = engine.now();
         // The exit code is true even if nobody reads on.
         let printed = standings.iter().try_for_each(|(consumer, standing)| {
             if options.json {
@@ -145,6 +152,10 @@ async fn held_up(engine: &Engine, survey: &mut Survey) -> Result<BTreeMap<Consum
             standing.version = Some(version);
         }
     }
+    for timers in allowed("timers", engine.timers(MAX_TIMERS).await)? {
+        let standing = standings.entry(timers.projection.clone()).or_default();
+        standing.timers = Some(timers);
+    }
     for (consumer, standing) in &mut standings {
         if matches!(consumer, Consumer::Projection { .. }) {
             standing.retired = !engine.runs(consumer);
@@ -199,10 +210,48 @@ impl Standing {
         }
     }
 
+    /// How long the oldest timer has been due.
+    fn timer_lateness(&self, now: Timestamp) -> Option<SignedDuration> {
+        let due = self.timers.as_ref()?.first_due.filter(|due| *due <= now)?;
+        Some(SignedDuration::from_secs(now.duration_since(due).as_secs()))
+    }
+
+    fn describe_timers(&self, now: Timestamp) -> Vec<String> {
+        let Some(
+            timers @ WaitingTimers {
+                first_due: Some(due),
+                ..
+            },
+        ) = &self.timers
+        else {
+            return Vec::new();
+        };
+        let first = match self.timer_lateness(now) {
+            Some(late) => format!("the oldest is {late:#} late"),
+            None => format!("the next is due at {due:.0}"),
+        };
+        let bound = if timers.is_capped { "at least " } else { "" };
+        let mut lines = vec![format!(
+            "timers: waiting in {bound}{}, {first}",
+            count(timers.rows, "row")
+        )];
+        lines.extend(timers.reason.iter().map(|why| {
+            format!(
+                "timers held in {}; the oldest: {why}",
+                count(timers.held, "row")
+            )
+        }));
+        lines
+    }
+
     fn state(&self, now: Timestamp) -> &'static str {
         let backfill = self.backfill_state(now);
         let is_unfilled = self.version.iter().any(|it| !it.unfilled.is_empty());
+        let late = self.timer_lateness(now);
+        let is_undeployed = self.version.iter().any(|it| it.state != VersionState::Live);
         if !self.parked.is_empty()
+            || self.timers.iter().any(|it| it.held > 0)
+            || (is_undeployed && late.is_some())
             || self.parked_effects > 0
             || backfill == "stopped"
             || self.rewound.iter().any(|it| !it.is_foreign)
@@ -212,6 +261,7 @@ impl Standing {
             || self.pending_effects > 0
             || backfill == "running"
             || is_unfilled
+            || late > Some(LATE_AFTER)
         {
             "behind"
         } else {
@@ -271,6 +321,7 @@ impl Standing {
                 failing.unwrap_or_default()
             ));
         }
+        lines.extend(self.describe_timers(now));
         if self.lagging > 0 {
             let probed = count(probed, "probed stream");
             lines.push(format!(
@@ -294,7 +345,12 @@ impl Standing {
             json!({"row": pending.row.key, "stored": stored, "attempts": pending.attempts, "reason": pending.reason})
         });
         let catalog = self.version.as_ref().map(|it| json!({"state": versions::state(it), "windows": versions::windows(it), "unfilled": it.unfilled}));
+        let timers = self.timers.as_ref().map(|it| {
+            let late = self.timer_lateness(now).map_or(0, |it| it.as_secs());
+            json!({"waiting": it.rows, "capped": it.is_capped, "firstDue": it.first_due, "lateSeconds": late, "held": it.held, "reason": it.reason})
+        });
         json!({
+            "timers": timers,
             "consumer": consumer.to_string(), "state": self.state(now), "retired": self.retired, "backfill": backfill,
             "parkedStreams": self.parked.len(), "parkedSince": self.parked_since,
             "pendingEffects": self.pending_effects, "parkedEffects": self.parked_effects, "oldestEffect": oldest,

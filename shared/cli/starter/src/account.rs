@@ -18,6 +18,9 @@ impl DomainEvent for AccountEvent {
     const ENTITY_TYPE: &'static str = "account";
 }
 
+/// Its JSON is the body of an HTTP request, such as `{"deposit":{"cents":500}}`.
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Command {
     Open { owner: String },
     Deposit { cents: u32 },

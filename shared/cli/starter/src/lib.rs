@@ -1,7 +1,8 @@
-//! The application: accounts, and a read model of their balances.
+//! The application: accounts, a read model of their balances, and a fee on a timer.
 
 pub mod account;
 pub mod balances;
+pub mod fees;
 
 use foldstream_projection::declare::{Application, Destination};
 
@@ -12,5 +13,9 @@ pub const EFFECTS: &str = "effects";
 pub fn application() -> Application {
     Application::new()
         .projector(balances::balances())
+        .projector(fees::activity())
         .destination(EFFECTS, Destination::queue("EFFECTS_QUEUE_URL"))
+        .destination(fees::CHARGE_FEE, fees::charge_fee())
+        .serve_commands::<account::Account>()
+        .serve_rows("balances")
 }

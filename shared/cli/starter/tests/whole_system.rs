@@ -1,30 +1,34 @@
-//! From a command to a row and an effect, through the real functions on embedded AWS services.
+//! From a command to a row, an effect and a timer, through the real functions on embedded AWS services.
 
-use app::account::{Account, Command};
-use app::balances::balances;
 use foldstream_local::Stack;
-use foldstream_log::Repository;
-use foldstream_projection::read::Rows;
+
+#[test]
+fn the_application_is_valid() {
+    app::application().validate().unwrap();
+}
 
 #[tokio::test]
-async fn commands_lead_to_a_row_and_an_effect() -> Result<(), Box<dyn std::error::Error>> {
+async fn commands_lead_to_a_row_an_effect_and_a_fee() -> Result<(), Box<dyn std::error::Error>> {
     let mut stack = Stack::start(app::application()).await?;
-    let accounts = Repository::<Account>::new(stack.engine().log().clone());
-    for command in [
-        Command::Open {
-            owner: "ada".into(),
-        },
-        Command::Deposit { cents: 5000 },
-        Command::Withdraw { cents: 4500 },
+    for (key, command) in [
+        ("first", r#"{"open":{"owner":"ada"}}"#),
+        ("second", r#"{"deposit":{"cents":5000}}"#),
+        ("third", r#"{"withdraw":{"cents":4500}}"#),
     ] {
-        accounts.execute("account-1", &command).await?;
+        let (status, answer) = stack.post("/commands/account/a-1", key, command).await?;
+        assert_eq!(status, 200, "{answer}");
     }
-    stack.run_until_quiet().await?;
+    // No function has run yet, and a reader that names its last position still sees its writes.
+    let (_, balance) = stack.get("/rows/balances/a-1?after=a-1:3").await?;
+    assert_eq!(balance["cents"], 500);
 
-    let rows = Rows::new(balances(), stack.engine().views().clone());
-    let balance = rows.get("account-1").await?.ok_or("there is no row")?;
-    assert_eq!(balance.row.cents, 500);
+    stack.run_until_quiet().await?;
     let (_, effect) = &stack.effects()[0];
     assert_eq!(effect.json()["kind"], "warn-low-balance");
+
+    stack.advance_clock(app::fees::YEAR.unsigned_abs());
+    stack.run_until_quiet().await?;
+    let (_, balance) = stack.get("/rows/balances/a-1").await?;
+    assert_eq!(balance["cents"], 400);
     Ok(())
 }

@@ -20,7 +20,7 @@ pub struct Dev {
 }
 
 impl Dev {
-    fn start(arguments: &[&str]) -> Self {
+    pub fn start(arguments: &[&str]) -> Self {
         let arguments = [&["dev", "--json", "--port", "0"], arguments].concat();
         Self::of(start(&Variables::new(), &arguments, ""))
     }

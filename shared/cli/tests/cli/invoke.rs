@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{Variables, run, sample};
 
 /// How many lines of each kind a sample gives: envelope, row, effect, parked and dead letter.
-const SAMPLES: [(&str, [usize; 5]); 15] = [
+const SAMPLES: [(&str, [usize; 5]); 16] = [
     ("publisher/order-placed.json", [2, 0, 0, 0, 0]),
     ("publisher/out-of-order.json", [3, 0, 0, 0, 0]),
     ("publisher/broken-record.json", [2, 0, 0, 0, 1]),
@@ -18,6 +18,7 @@ const SAMPLES: [(&str, [usize; 5]); 15] = [
     ("subscriber/sns-notification.json", [0, 1, 0, 0, 0]),
     ("subscriber/broken-message.json", [0, 1, 0, 0, 1]),
     ("outbox/schedule.json", [0; 5]),
+    ("api/issue-invoice.json", [0; 5]),
     ("backfill/start.json", [0; 5]),
     ("backfill/segment.json", [0; 5]),
     ("setup/create.json", [0; 5]),
@@ -41,6 +42,10 @@ fn every_sample_event_does_what_its_name_says() {
         match function {
             "setup" => assert_eq!(response["Status"], "SUCCESS"),
             "backfill" => assert_eq!(response["projection"], "open-orders@1"),
+            "api" => assert_eq!(
+                response["body"],
+                r#"{"position":"invoice-1:1","repeat":false}"#
+            ),
             "outbox" => assert_eq!(response["effectsSent"], 0),
             _ => assert_eq!(*response, json!({"batchItemFailures": []}), "{name}"),
         }

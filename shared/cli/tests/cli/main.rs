@@ -10,6 +10,7 @@ mod invoke;
 mod log;
 mod new;
 mod operating;
+mod reactions;
 mod rekey;
 
 use std::collections::BTreeMap;

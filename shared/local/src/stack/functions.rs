@@ -1,6 +1,7 @@
+use std::sync::Arc;
 use std::time::Duration;
 
-use foldstream_lambda::{Backfill, Outbox, Projector, Publisher, Setup, Wiring};
+use foldstream_lambda::{Api, Backfill, Outbox, Projector, Publisher, Setup, Wiring};
 use foldstream_projection::{Application, Feed};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -8,7 +9,7 @@ use tokio::time::Instant;
 use crate::error::{Doing, Error};
 
 /// The template's `Timeout`.
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One of the stack's Lambda functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,12 +21,14 @@ pub enum Function {
     Projector,
     /// Folds envelopes from a queue into rows.
     Subscriber,
-    /// Sends the effects that are left, and retries parked streams.
+    /// Sends the effects that are left, fires timers, and retries parked streams.
     Outbox,
     /// Prepares the log.
     Setup,
     /// Catches a projection up, one call of the state machine at a time.
     Backfill,
+    /// Takes commands and serves rows over HTTP.
+    Api,
 }
 
 impl Function {
@@ -37,6 +40,7 @@ impl Function {
         Self::Outbox,
         Self::Setup,
         Self::Backfill,
+        Self::Api,
     ];
 
     /// The name of its binary.
@@ -48,6 +52,7 @@ impl Function {
             Self::Outbox => "outbox",
             Self::Setup => "setup",
             Self::Backfill => "backfill",
+            Self::Api => "api",
         }
     }
 
@@ -68,6 +73,7 @@ pub(super) struct Handlers {
     outbox: Outbox,
     setup: Setup,
     backfill: Backfill,
+    pub api: Arc<Api>,
 }
 
 impl Handlers {
@@ -82,6 +88,7 @@ impl Handlers {
             outbox: Outbox::new(application.clone(), wiring).await?,
             setup: Setup::new(application.clone(), wiring),
             backfill: Backfill::new(application.clone(), wiring).await?,
+            api: Arc::new(Api::new(application.clone(), wiring).await?),
         })
     }
 
@@ -94,6 +101,7 @@ impl Handlers {
             Function::Outbox => self.outbox.handle(payload, end).await.map(|r| json!(r)),
             Function::Setup => self.setup.handle(payload, end).await,
             Function::Backfill => self.backfill.handle(payload, end).await,
+            Function::Api => self.api.handle(payload, end).await,
         };
         response.doing(&format!("run {}", function.name()))
     }

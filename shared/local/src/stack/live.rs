@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::chaos::{Chaos, Fate};
+use super::http::Listener;
 use super::resources::{SUBSCRIBER_QUEUE, has_table};
 use super::watcher::{Watcher, event_in};
-use super::{Function, Happening, Stack};
+use super::{Function, Happening, LiveClock, Stack};
 use crate::error::{Doing, Error};
 use crate::request::list;
 use crate::{Hosting, Services};
@@ -52,6 +53,8 @@ pub struct Live {
     left_out: Vec<Function>,
     next_sweep: Instant,
     bookmark: Option<String>,
+    clock: LiveClock,
+    api: Option<Listener>,
 }
 
 /// One function's mapping.
@@ -69,8 +72,17 @@ impl Live {
     ///
     /// If the services cannot start, or the application is not valid.
     pub async fn start(application: Application, hosting: &Hosting) -> Result<Self, Error> {
-        let mut stack = Stack::start_on(Services::start_on(hosting)?, application).await?;
+        let mut stack = Stack::create(Services::start_on(hosting)?, application).await?;
+        for table in [BOOKMARK_TABLE, LiveClock::TABLE] {
+            ensure_table(stack.services(), table).await?;
+        }
+        let clock = LiveClock::new(stack.services().dynamodb());
+        stack.clock.lead_by(clock.lead().await?);
+        stack.prepare().await?;
         let bookmark = read_bookmark(stack.services()).await?;
+        stack
+            .variables
+            .insert(LiveClock::VARIABLE.into(), "true".into());
         if let Some(bookmark) = &bookmark {
             for (_, poller) in &mut stack.streams {
                 poller.position().clone_from(bookmark);
@@ -93,7 +105,24 @@ impl Live {
             left_out: Vec::new(),
             next_sweep: Instant::now(),
             bookmark,
+            clock,
+            api: None,
         })
+    }
+
+    /// Serves the `api` function on this port of 127.0.0.1, or on a free one for 0, with no
+    /// authentication. Its URL becomes the variable `API_URL`.
+    ///
+    /// # Errors
+    ///
+    /// If the port is taken.
+    pub async fn serve_api(mut self, port: u16) -> Result<Self, Error> {
+        let api = Listener::start(self.stack.handlers.api.clone(), port).await?;
+        self.stack
+            .variables
+            .insert("API_URL".into(), api.url.clone());
+        self.api = Some(api);
+        Ok(self)
     }
 
     /// Delivers records in random order and small batches, repeats some, and fails some invocations.
@@ -138,6 +167,10 @@ impl Live {
     async fn round(&mut self) -> Result<(Vec<Happening>, bool), Error> {
         let mut found = self.watcher.appended()?;
         let position = self.watcher.log.position().clone();
+        if self.stack.clock.lead_by(self.clock.lead().await?) {
+            found.push(Happening::Clock(self.stack.clock.now()));
+            self.next_sweep = Instant::now();
+        }
         let (mut deliveries, mut busy, mut behind) = (Vec::new(), false, false);
         for feed in &mut self.feeds {
             if self.left_out.contains(&feed.function) || Instant::now() < feed.paused_until {
@@ -238,14 +271,14 @@ fn failure(response: Result<Value, String>) -> Option<String> {
     }
 }
 
-async fn read_bookmark(services: &Services) -> Result<Option<String>, Error> {
-    let (step, client) = ("find where the last run stopped", services.dynamodb());
-    if !has_table(services, BOOKMARK_TABLE) {
+async fn ensure_table(services: &Services, name: &str) -> Result<(), Error> {
+    let (step, client) = (&format!("create the table {name}"), services.dynamodb());
+    if !has_table(services, name) {
         let key = KeySchemaElement::builder().attribute_name("pk");
         let kind = AttributeDefinition::builder().attribute_name("pk");
         let create = client
             .create_table()
-            .table_name(BOOKMARK_TABLE)
+            .table_name(name)
             .billing_mode(BillingMode::PayPerRequest)
             .key_schema(key.key_type(KeyType::Hash).build().doing(step)?)
             .attribute_definitions(
@@ -255,6 +288,11 @@ async fn read_bookmark(services: &Services) -> Result<Option<String>, Error> {
             );
         create.send().await.doing(step)?;
     }
+    Ok(())
+}
+
+async fn read_bookmark(services: &Services) -> Result<Option<String>, Error> {
+    let (step, client) = ("find where the last run stopped", services.dynamodb());
     let scan = client
         .scan()
         .table_name(BOOKMARK_TABLE)

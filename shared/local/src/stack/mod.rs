@@ -1,25 +1,31 @@
 //! The whole deployed system, in one process.
 
 mod chaos;
+mod clock;
 mod functions;
+mod http;
 mod live;
 mod resources;
 mod rows;
 mod watcher;
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use foldstream_lambda::{Config, Wiring, prepare};
 use foldstream_log::EventLog;
 use foldstream_messaging::EventFilter;
-use foldstream_projection::{Application, Engine, Note};
+use foldstream_projection::{Application, Effect, Engine, Note};
 use futures::TryStreamExt;
 use serde_json::Value;
 
 use crate::broker::arn;
 use crate::error::{Doing, Error};
 use crate::gateway::RESPONSE_PATH;
-use crate::{Accepted, QueuePoller, Services, StreamPoller};
+use crate::{Accepted, QueuePoller, Services, StreamPoller, lock};
+use clock::Clock;
+pub use clock::LiveClock;
 pub use functions::Function;
 use functions::Handlers;
 pub use live::Live;
@@ -64,6 +70,8 @@ pub struct Stack {
     handlers: Handlers,
     streams: [(Function, StreamPoller); 2],
     queue: QueuePoller,
+    clock: Clock,
+    handled: Arc<Mutex<Vec<Effect>>>,
 }
 
 impl Stack {
@@ -73,14 +81,14 @@ impl Stack {
     ///
     /// If the services cannot start, or the application is not valid.
     pub async fn start(application: Application) -> Result<Self, Error> {
-        Self::start_on(Services::start()?, application).await
+        let stack = Self::before_setup(application).await?;
+        stack.prepare().await?;
+        Ok(stack)
     }
 
-    async fn start_on(services: Services, application: Application) -> Result<Self, Error> {
-        let stack = Self::create(services, application).await?;
-        let prepared = prepare(stack.engine.application(), &stack.wiring).await;
-        prepared.doing("prepare the log")?;
-        Ok(stack)
+    async fn prepare(&self) -> Result<(), Error> {
+        let prepared = prepare(self.engine.application(), &self.wiring).await;
+        prepared.map(drop).doing("prepare the log")
     }
 
     /// As [`start`](Self::start), but the log takes no events until [`Function::Setup`] has run.
@@ -95,7 +103,12 @@ impl Stack {
     async fn create(services: Services, application: Application) -> Result<Self, Error> {
         let step = "start the functions";
         let variables = resources::create(&services, &application).await?;
-        let wiring = Wiring::new(Config::from_pairs(variables.clone()), services.sdk_config());
+        let (clock, handled) = (Clock::default(), Arc::new(Mutex::new(Vec::new())));
+        let (time, seen) = (clock.clone(), Arc::clone(&handled));
+        let application =
+            application.watch_handlers(move |effect| lock(&seen).push(effect.clone()));
+        let wiring = Wiring::new(Config::from_pairs(variables.clone()), services.sdk_config())
+            .with_clock(move || time.now());
         let events_only = EventFilter::default().pattern().doing(step)?;
         let mapping = |function| {
             let poller = StreamPoller::new(&services, EVENTS_TABLE)?.filter(&events_only)?;
@@ -109,6 +122,8 @@ impl Stack {
             services,
             variables,
             wiring,
+            clock,
+            handled,
         })
     }
 
@@ -134,6 +149,12 @@ impl Stack {
         aws.chain(self.variables.clone()).collect()
     }
 
+    /// Moves the stack's clock forward: that of its functions, and the one that stamps its events.
+    /// Timers that this makes due fire in the next [run](Self::run_until_quiet).
+    pub fn advance_clock(&self, by: Duration) {
+        self.clock.lead_by(self.clock.lead().saturating_add(by));
+    }
+
     /// Calls one function once, and returns its response.
     ///
     /// `setup` answers the embedded services, whatever `ResponseURL` the payload names.
@@ -152,8 +173,8 @@ impl Stack {
         self.handlers.call(function, &request.to_string()).await
     }
 
-    /// Runs the mappings and the sweep until they find nothing to do. Effects and parked streams
-    /// whose next attempt lies in the future are not waited for.
+    /// Runs the mappings and the sweep until they find nothing to do. Timers, effects and parked
+    /// streams whose time lies in the future are not waited for.
     ///
     /// # Errors
     ///
@@ -167,7 +188,7 @@ impl Stack {
                 response.map_err(|error| error.cause())
             };
             let swept = handlers.call(Function::Outbox, "{}").await?;
-            let mut busy = swept["effectsSent"] != 0;
+            let mut busy = swept["effectsSent"] != 0 || swept.get("timersFired").is_some();
             for (function, poller) in &mut self.streams {
                 let drained = poller
                     .drain(async |event| call(*function, event).await)
@@ -211,6 +232,11 @@ impl Stack {
             effects.extend(accepted.map(|message| (name.to_owned(), message)));
         }
         effects
+    }
+
+    /// The effects that the application's handlers and processes have done, in that order.
+    pub fn handled(&self) -> Vec<Effect> {
+        lock(&self.handled).clone()
     }
 
     /// The name of each AWS destination, with its URL, ARN or bus.

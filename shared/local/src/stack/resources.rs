@@ -70,6 +70,9 @@ pub(super) async fn create(
             variables.insert(variable.into(), destination(services, address)?);
         }
     }
+    for (name, value) in application.local_settings() {
+        variables.entry(name.into()).or_insert_with(|| value.into());
+    }
     Ok(variables)
 }
 

@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use aws_sdk_dynamodb::types::{StreamSpecification, StreamViewType};
 use foldstream_lambda::trigger::{Batch, Content};
 use foldstream_log::Event;
+use foldstream_projection::Effect;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::resources::{self, EVENTS_TABLE, VIEWS_TABLE};
 use super::{Function, Row, Stack, rows};
 use crate::broker::arn;
 use crate::error::{Doing, Error};
-use crate::{Accepted, StreamPoller};
+use crate::{Accepted, StreamPoller, lock};
 
 /// Something that happened on a [`Live`](super::Live) stack.
 #[derive(Clone, Debug)]
@@ -25,6 +27,10 @@ pub enum Happening {
     Row(Row),
     /// The AWS destination with this name took an effect.
     Effect(String, Accepted),
+    /// A handler or a process has done an effect.
+    Handled(Box<Effect>),
+    /// The clock was moved, and now shows this time.
+    Clock(Timestamp),
     /// A stream was parked, or now fails in another way.
     #[non_exhaustive]
     Parked {
@@ -106,6 +112,12 @@ impl Watcher {
         for (name, place) in stack.destinations() {
             found.extend(new(place).map(|effect| Happening::Effect(name.into(), effect)));
         }
+        let handled = std::mem::take(&mut *lock(&stack.handled));
+        found.extend(
+            handled
+                .into_iter()
+                .map(|effect| Happening::Handled(effect.into())),
+        );
         for queue in [resources::DEAD_LETTERS, resources::SUBSCRIBER_DEAD_LETTERS] {
             found.extend(new(queue).map(Happening::DeadLetter));
         }

@@ -1,6 +1,9 @@
 //! Deploys that change the application, with its functions and commands on one embedded stack.
 
+#[path = "../../../../shared/cli/tests/cli/operating/aws.rs"]
+mod aws;
 mod changes;
+mod handlers;
 
 use std::collections::BTreeMap;
 use std::process::{Child, Command, Stdio};
@@ -16,9 +19,11 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
+type Variables = BTreeMap<String, String>;
+
 struct Site {
     stack: Stack,
-    variables: BTreeMap<String, String>,
+    variables: Variables,
     poller: StreamPoller,
     /// The name of what is deployed.
     release: &'static str,

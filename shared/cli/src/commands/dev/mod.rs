@@ -33,14 +33,17 @@ const RUNNING: &[Function] = &[
 
 /// Keep the whole system running on this machine, and show what happens
 ///
-/// Serves DynamoDB, SNS and SQS on 127.0.0.1 and runs the functions until Ctrl-C. With the variables
-/// that it prints, the other commands, the AWS CLI, cargo lambda and your own code work against it.
+/// Serves DynamoDB, SNS, SQS and the api function on 127.0.0.1, and runs the functions until Ctrl-C.
+/// With the variables that it prints, the other commands, the AWS CLI, cargo lambda and your own code work against it.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Command {
     /// The port to listen on, or 0 for a free one
     #[arg(long, default_value_t = 4566)]
     port: u16,
+    /// The port for commands and rows over HTTP [default: a free one, which API_URL names]
+    #[arg(long, value_name = "PORT")]
+    api_port: Option<u16>,
     /// Keep the tables in this database file from one run to the next
     #[arg(long, value_name = "FILE")]
     file: Option<PathBuf>,
@@ -108,6 +111,13 @@ impl Command {
                 _ => error.into(),
             }
         })?;
+        let live = live.serve_api(self.api_port.unwrap_or(0)).await;
+        let live = live.map_err(|error| {
+            Error::new(format!(
+                "{}. Choose another with --api-port",
+                Error::from(error)
+            ))
+        })?;
         let live = seed.into_iter().fold(live, Live::chaos);
         Ok(self.without.iter().copied().fold(live, Live::without))
     }
@@ -137,6 +147,10 @@ impl Command {
             None => script.lines().try_for_each(output::line)?,
         }
         output::line("")?;
+        output::line(format_args!(
+            "Commands and rows are served at {}.",
+            variables["API_URL"]
+        ))?;
         if let Some(seed) = seed {
             output::line(format_args!(
                 "Deliveries are reordered, repeated and failed (--seed {seed})."

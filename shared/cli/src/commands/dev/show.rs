@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::input::events;
 use crate::journal::Journal;
 use crate::output;
+use crate::reactions::{Reaction, about_handled};
 use crate::report::{MAX_LAST_CELL_CHARS, attribute, cut, json_line};
 
 /// The longest that a line of the engine's log waits to be shown.
@@ -62,6 +63,18 @@ pub(super) fn happening(happening: Happening, as_json: bool) -> Result<()> {
             let text = format!("{} to {destination}", attribute(&message, "eventId"));
             let fields = json!({"destination": destination, "attributes": message.attributes});
             ("effect", Magenta, (text, fields), ("body", message.body))
+        }
+        Happening::Handled(effect) => {
+            let about = (
+                format!("{} to {}", effect.event_id, effect.destination),
+                about_handled(&effect),
+            );
+            ("effect", Magenta, about, ("body", effect.body))
+        }
+        Happening::Clock(now) => {
+            let now = format!("{now:.0}");
+            let json = json!({"kind": "clock", "now": now});
+            return plain(as_json, "clock", Yellow, &format!("now {now}"), &json);
         }
         Happening::Parked {
             consumer,
@@ -133,6 +146,15 @@ pub(super) fn happening(happening: Happening, as_json: bool) -> Result<()> {
 /// Shows what only the engine's log tells.
 pub(super) fn journal(journal: &Journal, as_json: bool) -> Result<()> {
     for entry in journal.take() {
+        if let Some(it) = Reaction::in_line(&entry) {
+            plain(
+                as_json,
+                it.kind(),
+                Magenta,
+                &it.cells().join("  "),
+                &it.to_json(),
+            )?;
+        }
         let (kind, fields, keys) = match &*entry.get("message") {
             "event rejected" => ("rejected", ["projection", "event"], ["consumer", "eventId"]),
             "effect failed" => ("failedEffect", ["row", "position"], ["row", "position"]),
@@ -152,15 +174,24 @@ pub(super) fn journal(journal: &Journal, as_json: bool) -> Result<()> {
     Ok(())
 }
 
+fn for_people(kind: &str, colour: AnsiColor, text: &str) -> Result<()> {
+    let text = cut(text.trim_end(), MAX_LAST_CELL_CHARS);
+    output::labelled(colour.on_default(), &format!("{kind:9} "), text)
+}
+
+/// For what holds no JSON of the user's.
+fn plain(as_json: bool, kind: &str, colour: AnsiColor, text: &str, json: &Value) -> Result<()> {
+    match as_json {
+        true => output::line(json),
+        false => for_people(kind, colour, text),
+    }
+}
+
 impl Line {
     fn print(self, as_json: bool) -> Result<()> {
         let ((about, fields), (key, content)) = (self.about, self.content);
         if !as_json {
-            let text = cut(
-                format!("{about}  {content}").trim_end(),
-                MAX_LAST_CELL_CHARS,
-            );
-            return output::labelled(self.colour.on_default(), &format!("{:9} ", self.kind), text);
+            return for_people(self.kind, self.colour, &format!("{about}  {content}"));
         }
         // These are text even where they look like JSON.
         let is_text = matches!(key, "reason" | "stream");

@@ -90,7 +90,7 @@ fn failed(
 
 impl Command {
     pub async fn run(self, options: &Options, application: &Application) -> Result<()> {
-        application.validate()?;
+        application.check_runnable()?;
         // A log can be examined before it is adopted, when there is no views table yet.
         let has_views = Config::from_env().get("VIEWS_TABLE").is_some();
         let wiring = options
@@ -103,6 +103,12 @@ impl Command {
         let limit = if self.all { usize::MAX } else { self.streams };
         let mut checks = tables::check(&wiring).await?;
         checks.extend(log::check(&wiring, application, limit).await);
+        checks.extend(
+            application
+                .validate()
+                .err()
+                .map(|why| Verdict::Warning.on("upcasters", why)),
+        );
         checks.extend(exclusive::check(&wiring, limit).await?);
         checks.extend(catalog::check(&wiring, application, limit).await);
         checks.extend(destinations::check(&wiring, application).await);

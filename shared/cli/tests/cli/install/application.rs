@@ -51,7 +51,7 @@ impl App {
         self.run("cargo build");
         assert!(
             self.run("cargo test")
-                .contains("commands_lead_to_a_row_and_an_effect ... ok")
+                .contains("commands_lead_to_a_row_an_effect_and_a_fee ... ok")
         );
         self.run("sam validate --lint");
         for (function, shown) in [
