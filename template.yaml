@@ -42,6 +42,11 @@ Parameters:
     AllowedValues: ["true", "false"]
     Description: Whether evt never uses the log, so that commits can leave out its two control items.
     Default: "false" # New applications are exclusive.
+  ApplicationAppends:
+    Type: String
+    Default: "true"
+    AllowedValues: ["true", "false"]
+    Description: Whether the application has processes or takes commands. If not, no function may append and there is no api.
   ProjectorFeed:
     Type: String
     Default: stream
@@ -93,6 +98,7 @@ Conditions:
   HasLiveFrom: !Not [!Equals [!Ref LiveFrom, ""]]
   PublishesInOrder: !Equals [!Ref PublishInOrder, "true"]
   OwnsLog: !Equals [!Ref ExistingEventsStreamArn, ""]
+  Appends: !Equals [!Ref ApplicationAppends, "true"]
   ProjectsFromStream: !Equals [!Ref ProjectorFeed, stream]
   ProjectsFromQueue: !Equals [!Ref ProjectorFeed, queue]
   ProtectsTables: !Equals [!Ref DeletionProtection, "true"]
@@ -339,6 +345,7 @@ Resources:
       Environment:
         Variables:
           EVENTS_FIFO_TOPIC_ARN: !If [PublishesInOrder, !Ref EventsFifoTopic, !Ref AWS::NoValue]
+          APPLICATION_APPENDS: !Ref ApplicationAppends
       AutoPublishAlias: current
 
   Setup:
@@ -351,6 +358,7 @@ Resources:
       EventsTable: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable]
       ViewsTable: !Ref ViewsTable
       PublishInOrder: !Ref PublishInOrder
+      ApplicationAppends: !Ref ApplicationAppends
 
   PublisherFunction:
     Type: AWS::Serverless::Function
@@ -398,7 +406,7 @@ Resources:
     Metadata: { BuildMethod: rust-cargolambda }
     DependsOn: Setup
     Properties:
-      Description: Sends the effects that are left and retries parked streams
+      Description: Sends the effects that are left, fires timers and retries parked streams
       CodeUri: functions/outbox
       Role: !GetAtt OutboxRole.Arn
       Environment:
@@ -412,6 +420,18 @@ Resources:
         Sweep:
           Type: Schedule
           Properties: { Schedule: rate(1 minute) }
+
+  ApiFunction:
+    Type: AWS::Serverless::Function
+    Condition: Appends
+    Metadata: { BuildMethod: rust-cargolambda }
+    DependsOn: Setup
+    Properties:
+      Description: Takes commands and serves rows over HTTP
+      CodeUri: functions/api
+      Role: !GetAtt ApiRole.Arn
+      # The function trusts whoever reaches it. CallApi is the policy for those who may.
+      FunctionUrlConfig: { AuthType: AWS_IAM }
 
   # It only stores effects. The outbox function sends them.
   BackfillFunction:
@@ -543,7 +563,8 @@ Resources:
       FunctionResponseTypes: [ReportBatchItemFailures]
 
   # Roles, and the permissions that they share. SAM's own roles would be allowed to read every
-  # stream and queue in the account. Only setup may write to the log, and only to its manifest.
+  # stream and queue in the account. Setup may write the log's manifest. Only the functions that
+  # run processes or take commands may append, and only if the application does.
 
   SetupRole:
     Type: AWS::IAM::Role
@@ -612,6 +633,7 @@ Resources:
         - !Ref SendDeadLetters
         - !Ref CatchUp
         - !Ref SendEffects
+        - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
 
   SubscriberRole:
     Type: AWS::IAM::Role
@@ -641,7 +663,24 @@ Resources:
         - !Ref WriteLogs
         - !Ref CatchUp
         - !Ref SendEffects
+        - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
         - !If [PublishesInOrder, !Ref PublishFifo, !Ref AWS::NoValue]
+
+  ApiRole:
+    Type: AWS::IAM::Role
+    Condition: Appends
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
+      ManagedPolicyArns: [!Ref WriteLogs, !Ref AppendToLog]
+      Policies:
+        - PolicyName: read-rows
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:BatchGetItem], Resource: !GetAtt ViewsTable.Arn }
 
   BackfillRole:
     Type: AWS::IAM::Role
@@ -746,6 +785,39 @@ Resources:
             Resource: !GetAtt ViewsTable.Arn
           - { Effect: Allow, Action: dynamodb:Query, Resource: !Sub "${ViewsTable.Arn}/index/*" }
 
+  # Also for your own writers, which is why it is there even if no function has it.
+  AppendToLog:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [dynamodb:GetItem, dynamodb:Query, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:ConditionCheckItem]
+            Resource: !If
+              - OwnsLog
+              - !GetAtt EventsTable.Arn
+              - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+
+  # For writers in any language. A function URL asks for both actions.
+  CallApi:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: Appends
+    Properties:
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: lambda:InvokeFunctionUrl
+            Resource: !GetAtt ApiFunction.Arn
+            Condition:
+              StringEquals: { lambda:FunctionUrlAuthType: AWS_IAM }
+          - Effect: Allow
+            Action: lambda:InvokeFunction
+            Resource: !GetAtt ApiFunction.Arn
+            Condition:
+              Bool: { lambda:InvokedViaFunctionUrl: "true" }
+
   PublishFifo:
     Type: AWS::IAM::ManagedPolicy
     Properties:
@@ -826,6 +898,24 @@ Resources:
       ComparisonOperator: GreaterThanThreshold
       Threshold: 900
       TreatMissingData: ignore
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  LateTimerAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: Monitors
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-LateTimer
+      AlarmDescription: A timer has been due for ten minutes. Run foldstream status.
+      Namespace: foldstream
+      MetricName: TimerLateness
+      Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
+      Statistic: Minimum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 600
+      TreatMissingData: notBreaching # An application without timers does not report it.
       AlarmActions: [!Ref AlarmTopic]
       OKActions: [!Ref AlarmTopic]
 
@@ -1054,6 +1144,8 @@ Resources:
             "title": "Effects", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
               ["foldstream", "EffectsSent", "Stack", "${AWS::StackName}"],
               ["foldstream", "EffectsMuted", "Stack", "${AWS::StackName}"],
+              ["foldstream", "TimersFired", "Stack", "${AWS::StackName}"],
+              ["foldstream", "CommandsRejected", "Stack", "${AWS::StackName}"],
               ["foldstream", "EffectsFailed", "Stack", "${AWS::StackName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Waiting", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
@@ -1061,7 +1153,8 @@ Resources:
               ["foldstream", "ParkedEffects", "Stack", "${AWS::StackName}"],
               ["foldstream", "PendingEffects", "Stack", "${AWS::StackName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Oldest effect", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+            "title": "Oldest effect and timer", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+              ["foldstream", "TimerLateness", "Stack", "${AWS::StackName}"],
               ["foldstream", "OldestEffectAge", "Stack", "${AWS::StackName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Friction", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
@@ -1100,6 +1193,9 @@ Outputs:
   ProjectorDeadLetterQueueUrl: { Condition: ProjectsFromQueue, Value: !Ref ProjectorDeadLetterQueue }
   AlarmTopicArn: { Value: !Ref AlarmTopic }
   BackfillStateMachineArn: { Value: !Ref BackfillStateMachine }
+  ApiUrl: { Condition: Appends, Value: !GetAtt ApiFunctionUrl.FunctionUrl }
+  ApiCallerPolicyArn: { Condition: Appends, Value: !Ref CallApi }
+  WriterPolicyArn: { Value: !Ref AppendToLog }
   # The command line reads these, so that it acts as the functions do.
   EventSource: { Value: !Ref EventSource }
   EventsExclusive: { Value: !Ref EventsExclusive }

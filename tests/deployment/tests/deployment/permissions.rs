@@ -117,7 +117,7 @@ fn functions_are_allowed_named_actions_on_named_resources() {
 }
 
 #[test]
-fn no_function_may_change_an_event() {
+fn only_functions_of_an_application_that_appends_may_write_events_and_none_may_delete() {
     let reads = [
         "GetItem",
         "Query",
@@ -129,6 +129,18 @@ fn no_function_may_change_an_event() {
     let manifest_only =
         json!({ "ForAllValues:StringEquals": { "dynamodb:LeadingKeys": ["SYSTEM#FEATURES"] } });
     for function in every(&Template::variants(), FUNCTION) {
+        let appends = function.template.parameter("ApplicationAppends") == "true"
+            && ["ProjectorFunction", "OutboxFunction", "ApiFunction"].contains(&function.name);
+        let append = json!(
+            [
+                "GetItem",
+                "Query",
+                "PutItem",
+                "UpdateItem",
+                "ConditionCheckItem"
+            ]
+            .map(|it| format!("dynamodb:{it}"))
+        );
         for statement in statements(function) {
             let mut resources = one_or_many(&statement["Resource"]).iter();
             let on_the_log =
@@ -139,7 +151,10 @@ fn no_function_may_change_an_event() {
                     .any(|read| *action == format!("dynamodb:{read}"))
             });
             assert!(
-                !on_the_log || only_reads || statement["Condition"] == manifest_only,
+                !on_the_log
+                    || only_reads
+                    || statement["Condition"] == manifest_only
+                    || (appends && statement["Action"] == append),
                 "{function}: {statement}"
             );
         }
@@ -154,9 +169,10 @@ fn a_function_may_send_to_exactly_the_destinations_that_it_is_given() {
         .into_iter()
         .filter(|f| f.name != "SetupFunction")
     {
-        let variables = function.get("/Environment/Variables").as_object().unwrap();
+        let variables = function.get("/Environment/Variables").as_object();
         let given: BTreeSet<Grant<'_>> = variables
-            .iter()
+            .into_iter()
+            .flatten()
             .filter_map(|(name, value)| match name {
                 name if name.ends_with("_TOPIC_ARN") => Some(("sns:Publish", referent(value)?)),
                 name if name.ends_with("_QUEUE_URL") => Some(("sqs:SendMessage", referent(value)?)),
@@ -195,4 +211,14 @@ fn a_function_may_read_its_source_and_keep_its_failed_batches() {
             assert!(allowed.contains(&grant), "{mapping} needs {grant:?}");
         }
     }
+}
+
+#[test]
+fn no_function_can_be_reached_over_http_without_iam() {
+    let stack = Template::stack();
+    let urls = stack
+        .resources(FUNCTION)
+        .map(|it| it.get("/FunctionUrlConfig"));
+    let urls: Vec<_> = urls.filter(|it| !it.is_null()).collect();
+    assert_eq!(urls, [&json!({ "AuthType": "AWS_IAM" })]);
 }

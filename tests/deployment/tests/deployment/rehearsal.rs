@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aws_sdk_dynamodb::types::AttributeValue;
-use foldstream_lambda::{Backfill, Config, Outbox, Projector, Publisher, Wiring, prepare};
+use foldstream_lambda::{Api, Backfill, Config, Outbox, Projector, Publisher, Wiring, prepare};
 use foldstream_local::{Fault, Request, Service, Services, StreamPoller, When};
 use foldstream_log::{Append, DynamoLog, EventLog, NewEvent};
 use foldstream_projection::{Application, Feed, RetryPolicy, Settings, store::DynamoViews};
@@ -156,6 +156,10 @@ impl Stage {
                 let outbox = Outbox::new(shop, wiring).await.unwrap();
                 json!(outbox.handle(payload, end).await.ok())
             }
+            "Api" => {
+                let api = Api::new(shop, wiring).await.unwrap();
+                api.handle(payload, end).await.unwrap()
+            }
             "Backfill" => {
                 let backfill = Backfill::new(shop, wiring).await.unwrap();
                 json!(backfill.handle(payload, end).await.ok())
@@ -193,6 +197,10 @@ impl Stage {
     async fn append(&mut self, events: Append) -> Vec<Value> {
         let log = DynamoLog::new(self.services.dynamodb(), &self.table);
         log.append(events).await.unwrap();
+        self.new_records()
+    }
+
+    fn new_records(&mut self) -> Vec<Value> {
         let mut records = self.stream.take_records().unwrap();
         records.retain(|record| record["dynamodb"]["NewImage"]["type"].is_object());
         records.sort_by_key(|record| record["dynamodb"]["Keys"]["sk"].to_string());
@@ -243,6 +251,69 @@ impl Stage {
         self.stream.take_records().unwrap();
         let healed = self.invoke("Outbox", json!({})).await["streamsHealed"].as_u64();
         assert!(healed >= Some(3), "{healed:?}");
+    }
+
+    /// Gives the body of the response, which must be a success.
+    async fn http(&mut self, method: &str, target: &str, body: &str) -> Value {
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let request = json!({
+            "rawPath": path, "rawQueryString": query, "headers": {"idempotency-key": body.len().to_string()},
+            "requestContext": {"http": {"method": method}, "timeEpoch": 0}, "body": body,
+        });
+        let response = self.invoke("Api", request).await;
+        assert_eq!(response["statusCode"], 200, "{response}");
+        response["body"].as_str().unwrap().parse().unwrap()
+    }
+
+    /// The sweep appends for the timers, and the projector for the payment.
+    async fn invoices_from_commands_to_their_timers(&mut self) {
+        let issue = r#"{"issue":{"customerId":"c","cents":250,"dueAt":"2020-01-01T00:00:00Z"}}"#;
+        for id in ["late", "paid"] {
+            self.http("POST", &format!("/commands/invoice/{id}-invoice"), issue)
+                .await;
+        }
+        let records = self.new_records();
+        self.deliver(&records).await;
+        assert_eq!(self.invoke("Outbox", json!({})).await["timersFired"], 2);
+        let row = self
+            .http(
+                "GET",
+                "/rows/open-invoices/late-invoice?after=late-invoice:2",
+                "",
+            )
+            .await;
+        assert_eq!(row["overdue"], true);
+
+        self.http("POST", "/commands/invoice/paid-invoice", r#""pay""#)
+            .await;
+        let records = self.new_records();
+        self.deliver(&records).await;
+        assert_eq!(
+            self.new_records()[0]["dynamodb"]["Keys"]["pk"]["S"],
+            "loyalty-c"
+        );
+    }
+
+    /// The payment comes after the timer has fired, and before its command.
+    async fn a_command_that_is_rejected(&mut self) {
+        let issued = NewEvent::new(
+            "invoice:issued",
+            r#"{"customerId":"c","cents":1,"dueAt":"2020-01-01T00:00:00Z"}"#,
+        );
+        let records = self
+            .append(Append::new("raced", "invoice").event(issued))
+            .await;
+        self.deliver(&records).await;
+        let commit = When::operation("TransactWriteItems")
+            .on(&self.table)
+            .always();
+        self.services
+            .inject(commit, Fault::Error("AccessDeniedException"));
+        assert_eq!(self.invoke("Outbox", json!({})).await["timersFired"], 1);
+        self.services.heal();
+        self.append(Append::new("raced", "invoice").event(NewEvent::new("invoice:paid", "{}")))
+            .await;
+        assert_eq!(self.invoke("Outbox", json!({})).await["effectsSent"], 1);
     }
 
     async fn outages(&mut self) {
@@ -298,6 +369,8 @@ async fn rehearse(stack: Template) -> Rehearsal {
     stage.ordinary_events().await;
     stage.gaps_conflicts_and_broken_records().await;
     stage.a_hole_that_parks_and_heals().await;
+    stage.invoices_from_commands_to_their_timers().await;
+    stage.a_command_that_is_rejected().await;
     stage.outages().await;
     stage.streams_that_were_never_delivered().await;
     let metrics = stage.metrics.lock().unwrap().clone();

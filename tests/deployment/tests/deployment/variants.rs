@@ -23,6 +23,7 @@ fn choices() -> impl Iterator<Item = (&'static str, &'static str)> {
     ADOPTING.into_iter().chain([
         ("ProjectorFeed", "queue"),
         ("PublishInOrder", "false"),
+        ("ApplicationAppends", "false"),
         ("Monitoring", "false"),
         ("DeletionProtection", "true"),
     ])
@@ -174,6 +175,11 @@ fn no_variant_refers_to_a_resource_that_it_lacks_or_a_parameter_that_is_empty() 
         }
         for name in named.iter().filter(|name| !name.starts_with("AWS::")) {
             let parameter = stack.parameter(name);
+            // SAM makes this resource for a function that has a URL.
+            let has_url = |it: &&str| {
+                stack.body["Resources"][*it]["Properties"]["FunctionUrlConfig"].is_object()
+            };
+            let name = name.strip_suffix("Url").filter(has_url).unwrap_or(name);
             assert!(
                 stack.body["Resources"][name].is_object()
                     || !parameter.is_null() && parameter != "",

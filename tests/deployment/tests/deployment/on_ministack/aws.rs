@@ -15,7 +15,7 @@ const POLLS: u32 = 240;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where ministack is. These tests create stacks, so they refuse any address but this machine's.
-fn endpoint() -> String {
+pub fn endpoint() -> String {
     let url = std::env::var("FOLDSTREAM_TEST_MINISTACK_URL")
         .expect("FOLDSTREAM_TEST_MINISTACK_URL is not set: run scripts/test build deploy");
     let port = url

@@ -9,5 +9,6 @@ mod cargo_lambda;
 mod change;
 mod consumers;
 mod events;
+mod invoices;
 mod lifecycle;
 mod stack;
