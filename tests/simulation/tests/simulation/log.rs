@@ -6,18 +6,21 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use foldstream_log::{
-    EntityId, Error, Event, EventLog, Manifest, ManifestChange, MemoryLog, Page, Receipt, Segment,
-    Sequence, Snapshot, StreamPage, Transaction,
+    EntityId, Error, ErrorKind, Event, EventLog, Manifest, ManifestChange, MemoryLog, Metadata,
+    Page, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction,
 };
-use tokio::time::Instant;
+use futures::FutureExt;
+use tokio::time::{Instant, sleep};
 
-use crate::world::{LEDGER, World, hinder, millis};
+use crate::world::{LEDGER, World, hinder, millis, spawn};
 
 pub struct Log {
     world: Arc<World>,
     truth: Mutex<MemoryLog>,
     /// Events that reads miss, and until when.
     hidden: Mutex<BTreeMap<String, Instant>>,
+    /// Heads to show in place of the true ones, as a sabotage.
+    pub stale_heads: Mutex<BTreeMap<EntityId, Sequence>>,
 }
 
 impl Log {
@@ -26,6 +29,7 @@ impl Log {
             world: Arc::clone(world),
             truth: Mutex::new(MemoryLog::new()),
             hidden: Mutex::default(),
+            stale_heads: Mutex::default(),
         }
     }
 
@@ -57,7 +61,8 @@ impl Log {
             .for_each(|event| self.truth().put_event(event.clone()));
     }
 
-    fn truth(&self) -> MemoryLog {
+    /// What is stored, at no cost and with no fault.
+    pub fn truth(&self) -> MemoryLog {
         self.truth.lock().unwrap().clone()
     }
 
@@ -110,7 +115,10 @@ impl EventLog for Log {
 
     async fn head(&self, id: &EntityId) -> Result<Sequence, Error> {
         self.connect().await?;
-        self.truth().head(id).await
+        match self.stale_heads.lock().unwrap().get(id) {
+            Some(head) => Ok(*head),
+            None => self.truth().head(id).now_or_never().unwrap(),
+        }
     }
 
     async fn initialize(&self) -> Result<bool, Error> {
@@ -118,7 +126,35 @@ impl EventLog for Log {
     }
 
     async fn commit(&self, transaction: &Transaction) -> Result<Receipt, Error> {
-        self.truth().commit(transaction).await
+        let (world, truth, transaction) =
+            (Arc::clone(&self.world), self.truth(), transaction.clone());
+        let is_lost = world.strikes(world.rates.lost_reply * 2.0);
+        self.connect().await?;
+        let request = spawn(async move {
+            if is_lost {
+                sleep(millis(3_000)).await;
+            }
+            let receipt = truth.commit(&transaction).await;
+            let is_repeat = receipt
+                .as_ref()
+                .is_err_and(|it| it.kind() == ErrorKind::Duplicate);
+            world.mark_if(is_repeat, "repeat met its marker");
+            world.travel().await;
+            receipt
+        });
+        match is_lost {
+            true => Err(Error::backend("timed out")),
+            false => request.await.unwrap(),
+        }
+    }
+
+    async fn find_command(&self, id: &EntityId, command: &str) -> Result<Option<Sequence>, Error> {
+        self.connect().await?;
+        self.truth().find_command(id, command).await
+    }
+
+    fn stamp(&self) -> Metadata {
+        Metadata::stamped(self.world.now(), format!("{:016x}", fastrand::u64(..)))
     }
 
     async fn list_streams(

@@ -3,7 +3,7 @@
 //! Each run appends a history while concurrent workers get it late, twice and out of order, crash,
 //! and meet stores that throttle, lose replies and show half a transaction. Then the faults stop,
 //! and every promise is checked against a plain refold. A second kind of run, in [`change`], does
-//! the same while the application changes.
+//! the same while the application changes, and a third, in [`react`], with timers and processes.
 //!
 //! `FOLDSTREAM_SEEDS=N` runs seeds 0 to N - 1,
 //! or from `FOLDSTREAM_FIRST_SEED` on, and `FOLDSTREAM_SEED=N` replays one.
@@ -15,6 +15,7 @@ mod history;
 mod jobs;
 mod log;
 mod payload;
+mod react;
 mod run;
 mod sinks;
 mod views;
@@ -114,6 +115,11 @@ fn every_change_is_safe_under_every_fault() {
     holds(change::run, change::MARKS);
 }
 
+#[test]
+fn every_reaction_happens_once_under_every_fault() {
+    holds(react::run, react::MARKS);
+}
+
 fn holds(run: Scenario, wanted: &[&str]) {
     let seeds = variable("FOLDSTREAM_SEED").map_or(
         variable("FOLDSTREAM_FIRST_SEED").unwrap_or(0)
@@ -140,6 +146,7 @@ fn a_seed_replays_exactly() {
     for seed in 0..5 {
         assert_eq!(run::run(seed, None), run::run(seed, None));
         assert_eq!(change::run(seed, None), change::run(seed, None));
+        assert_eq!(react::run(seed, None), react::run(seed, None));
     }
 }
 
@@ -182,5 +189,20 @@ fn it_fails_without_any_one_rule_for_changes() {
             .err()
             .unwrap_or_else(|| panic!("the simulator did not miss {rule:?}"));
         println!("Without {rule:?} it fails at seed {seed}: {violation}");
+    }
+}
+
+#[test]
+fn it_fails_without_any_one_guard_of_a_reaction() {
+    for (sabotage, fault) in [
+        (Sabotage::Markers, "is in the log twice"),
+        (Sabotage::StaleHeads, "was cancelled before the sweep"),
+        (Sabotage::RowGuard, "fired twice"),
+    ] {
+        let is_caught = |seed| react::run(seed, Some(sabotage)).is_err_and(|it| it.contains(fault));
+        assert!(
+            (0..2_000).any(is_caught),
+            "the simulator did not miss {sabotage:?}"
+        );
     }
 }

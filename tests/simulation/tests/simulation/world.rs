@@ -23,6 +23,10 @@ pub enum Sabotage {
     CheckpointGuard,
     NoteGuard,
     SerialReads,
+    /// The log forgets which commands it has carried out.
+    Markers,
+    /// The log shows a sweep no event that has yet to be delivered.
+    StaleHeads,
     Without(Rule),
 }
 
@@ -51,13 +55,25 @@ pub struct World {
 }
 
 /// What one invocation has met and done, in its own task and in the requests that it started.
-#[derive(Default)]
 pub struct Ledger {
+    pub began: Instant,
     /// A fault or a rival got in its way.
     pub was_hindered: AtomicBool,
     /// It stored something that it will not have to do again.
     pub has_gained: AtomicBool,
     pub has_read_log: AtomicBool,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        let (was_hindered, has_gained, has_read_log) = Default::default();
+        Self {
+            began: Instant::now(),
+            was_hindered,
+            has_gained,
+            has_read_log,
+        }
+    }
 }
 
 tokio::task_local! {

@@ -213,13 +213,14 @@ impl Site {
 
     fn check_index(&self, spec: &Spec) {
         for row in ROWS.into_iter().filter(|_| spec.has_index) {
-            let count = self.seen(spec, row).values().flatten().count();
-            // A backfill finds rows through the log. One whose events a restore has all lost
-            // should not exist, so no reader misses it in the index.
+            let tokens: Vec<_> = self.seen(spec, row).into_values().flatten().collect();
+            // A backfill finds rows through the log. One that holds only events which a restore has
+            // lost waits for a rewind, and no reader misses it in the index.
             let is_stray = self
                 .events()
                 .iter()
-                .all(|it| !spec.folds(it) || entry(it).row != row);
+                .all(|it| !tokens.contains(&entry(it).token));
+            let count = tokens.len();
             let key = self
                 .views
                 .items()
