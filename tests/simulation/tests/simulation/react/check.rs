@@ -19,8 +19,6 @@ pub const SKEW: SignedDuration = SignedDuration::from_secs(2);
 /// What became of the time that one `Set` event gave.
 pub struct Deadline {
     pub bill: &'static str,
-    /// It was over when it was set.
-    pub is_past: bool,
     /// When the log got the event that ended it.
     pub cancelled: Option<Instant>,
     /// Each firing's timer and version.
@@ -77,8 +75,8 @@ pub fn write(world: &World, deadlines: &Deadlines, key: &Key, after: Option<&Ite
     );
     world.mark_if(deadline.cancelled.is_some(), "cancellation raced a firing");
     world.mark_if(version != "1", "fired after a cut-over");
-    // A version that gets a timer by a backfill cannot know which event set it in the past.
-    let may_repeat = deadline.is_past && text(item, "_event").starts_with("timer:");
+    // A version that gets a timer by a backfill cannot know which event set it, and fires in doubt.
+    let may_repeat = text(item, "_event").starts_with("timer:");
     for (_, earlier) in deadline.firings.iter().filter(|(it, _)| *it == name) {
         let is_excused = *earlier != version && (may_repeat || deadline.was_guessed);
         demand(world, is_excused, || {

@@ -196,13 +196,16 @@ impl Site {
         // Past every time that was set.
         sleep(REST * 4).await;
         self.settle(&instance).await;
-        for difference in plan
-            .differences
-            .iter()
-            .filter(|it| it.verdict == Verdict::NeedsBackfill)
-        {
-            self.tell(difference);
-            jobs::backfill(&self.world, &instance.backfill, &difference.projection).await;
+        // A backfill that has met a parked stream does not count, and the catalog asks for another.
+        for _ in 0..2 {
+            let versions = instance.command.versions().await.unwrap();
+            for version in versions.iter().filter(|it| !it.unfilled.is_empty()) {
+                self.tell(format_args!(
+                    "backfill {}: {:?}",
+                    version.projection, version.unfilled
+                ));
+                jobs::backfill(&self.world, &instance.backfill, &version.projection).await;
+            }
         }
         // One sweep heals the notes, one fires, and one sends if nothing is sent at once.
         for _ in 0..3 {

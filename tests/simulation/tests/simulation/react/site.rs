@@ -176,7 +176,7 @@ impl Site {
                 at,
                 Deadline {
                     bill,
-                    is_past: at < now,
+
                     cancelled,
                     firings,
                     was_guessed,
