@@ -642,7 +642,11 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
-      ManagedPolicyArns: [!Ref WriteLogs, !Ref SendDeadLetters, !Ref CatchUp]
+      ManagedPolicyArns:
+        - !Ref WriteLogs
+        - !Ref SendDeadLetters
+        - !Ref CatchUp
+        - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
       Policies:
         - PolicyName: receive
           PolicyDocument:

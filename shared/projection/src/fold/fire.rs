@@ -43,13 +43,30 @@ fn due_timers(row: &Row, by: Timestamp) -> Vec<(TimerKey, Due)> {
     due
 }
 
-fn fate(rules: &Rules<'_>, name: &str, due: Due) -> Option<Result<TimerFate, Objection>> {
+fn fate(
+    rules: &Rules<'_>,
+    row: &Row,
+    key: &TimerKey,
+    due: Due,
+) -> Option<Result<TimerFate, Objection>> {
     let earliest = rules
         .live_from?
         .map_or(due.earliest, |it| it.max(due.earliest));
-    match earliest > due.latest {
-        true => Some(Ok(TimerFate::Mute)),
-        false => Some(rules.permit?.timer_fate(name, Due { earliest, ..due })),
+    if earliest > due.latest {
+        return Some(Ok(TimerFate::Mute));
+    }
+    let (permit, name) = (rules.permit?, &key.0);
+    let fate = permit.timer_fate(name, Due { earliest, ..due });
+    // If this version has it sooner than the last, across the cut-over, each would leave it to the other.
+    let counterparts = row.timers.counterparts(key, &row.earlier_timers);
+    let mut fates = counterparts.map(|it| permit.timer_fate(name, it));
+    match fate {
+        Ok(TimerFate::Mute) => Some(
+            fates
+                .find(|it| matches!(it, Ok(TimerFate::Fire) | Err(Objection::Record(_))))
+                .unwrap_or(fate),
+        ),
+        _ => Some(fate),
     }
 }
 
@@ -58,7 +75,7 @@ fn fate(rules: &Rules<'_>, name: &str, due: Due) -> Option<Result<TimerFate, Obj
 pub(super) fn settle(rules: &Rules<'_>, read: &Row, row: &mut Row) -> Counts {
     let mut counts = Counts::default();
     for (key, due) in due_timers(row, rules.now) {
-        if let Some(Ok(TimerFate::Mute)) = fate(rules, &key.0, due) {
+        if let Some(Ok(TimerFate::Mute)) = fate(rules, row, &key, due) {
             row.timers.end(&key);
             counts.effects_muted += 1;
         } else if read.audit.stale.contains(TIMERS) || !read.timers.has(&key) {
@@ -108,7 +125,7 @@ impl Firing {
         };
         for (key, due) in due_timers(read, by) {
             match (
-                fate(rules, &key.0, due),
+                fate(rules, read, &key, due),
                 definition.timer(&key.0).zip(asked.remove(&key)),
             ) {
                 (Some(Ok(TimerFate::Fire)), Some((timer, body))) => {

@@ -1,6 +1,7 @@
 //! Reading rows, no more at a time than is safe to hold.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldstream_log::EntityId;
 
@@ -9,12 +10,16 @@ use super::input::{Input, InputFailure};
 use super::step::RowsByKey;
 use crate::Error;
 use crate::catalog::Rider;
+use crate::definition::Definition;
+use crate::format::Fields;
 use crate::format::outbox::Head;
-use crate::format::row::Row;
+use crate::format::row::{self, Row};
+use crate::format::timers::Timers;
 use crate::mutex::lock;
 use crate::reason::Brief;
 use crate::store::Key;
 use crate::store::limits::MAX_ACTIONS;
+use crate::store::reads::ReadSize;
 
 impl Fold<'_> {
     /// Reads the first few of the `wanted` rows, which are distinct, and gives them with their weight.
@@ -70,10 +75,43 @@ impl Fold<'_> {
             }
             (key.clone(), row)
         };
-        Ok((
-            wanted.iter().zip(read.large).map(decode).collect(),
-            read.weight,
-        ))
+        let mut rows = wanted.iter().zip(read.large).map(decode).collect();
+        self.read_earlier_timers(&mut rows).await?;
+        Ok((rows, read.weight))
+    }
+
+    /// Takes no request, except while versions with timers stand side by side.
+    async fn read_earlier_timers(&self, rows: &mut RowsByKey) -> Result<(), Error> {
+        let (engine, own) = (self.pass.engine, self.definition);
+        let versions = engine.application().projections.iter().map(|(_, it)| it);
+        let is_earlier = |it: &&Arc<Definition>| {
+            it.name == own.name
+                && it.version < own.version
+                && !it.timers.is_empty()
+                && !own.timers.is_empty()
+        };
+        for earlier in Vec::from_iter(versions.filter(is_earlier)) {
+            let locations = rows
+                .keys()
+                .map(|key| row::locate(earlier, key).map_err(Error::invalid));
+            let (locations, size) = (
+                locations.collect::<Result<Vec<_>, _>>()?,
+                ReadSize::default(),
+            );
+            let (mut rest, mut rows) = (&locations[..], rows.values_mut());
+            while !rest.is_empty() {
+                let read = engine
+                    .reader()
+                    .first_few(&size, rest, |_| Vec::new())
+                    .await?;
+                rest = &rest[read.large.len()..];
+                for (item, row) in read.large.iter().zip(rows.by_ref()) {
+                    let timers = item.as_ref().and_then(|it| Timers::decode(Fields(it)).ok());
+                    row.earlier_timers.take_over(&timers.unwrap_or_default());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Leaves in `rows` all those of the next event, and some that the events after it address.

@@ -127,6 +127,9 @@ impl Fold<'_> {
             return engine.learn(&reading, &facts).await.map(|_| false);
         }
         fresh.revision = None;
+        if goal.checkpoints == read.checkpoints && goal.marks == read.marks {
+            fresh.timers.forget_moved(&read.timers, engine.now());
+        }
         fresh.timers.take_over(&read.timers);
         fresh.follow_timers(self.definition, None);
         if !erases && matches!(fresh.value, Ok(Some(_))) {

@@ -17,8 +17,8 @@ use crate::store::reads::READ_WEIGHT;
 use crate::{Error, Note};
 
 impl Following<'_> {
-    /// Fires the due timers of the rows at `locations`, and sends their effects. An event that is in
-    /// the log by now counts, delivered or not, if the row lists its stream.
+    /// Fires the due timers of the rows at `locations`, and leaves their effects unsent. An event that is
+    /// in the log by now counts, delivered or not, if the row lists its stream.
     pub(crate) async fn fire(
         &self,
         definition: &Definition,
@@ -32,9 +32,7 @@ impl Following<'_> {
         let streams = self.reach_heads(streams, half_time).boxed().await?;
         self.park(deadline).await;
         let (fold, caught_up) = (Fold::new(&self.pass, definition), CaughtUp { at, streams });
-        by(deadline, fold.fire(&rows, &caught_up)).await?;
-        self.drain(deadline).boxed().await;
-        Ok(())
+        by(deadline, fold.fire(&rows, &caught_up)).await
     }
 
     /// The rows' keys, and each of their streams with the range of the checkpoints that they have for it.

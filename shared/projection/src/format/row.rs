@@ -52,6 +52,8 @@ pub(crate) struct Row {
     pub(crate) removed: Option<Timestamp>,
     pub(crate) expires: Option<i64>,
     pub(crate) timers: Timers,
+    /// Those of the same key in the build's earlier versions. They are only read.
+    pub(crate) earlier_timers: Timers,
     pub(crate) outbox: Head,
 }
 
@@ -182,6 +184,7 @@ impl Row {
             removed: None,
             expires: None,
             timers: Timers::default(),
+            earlier_timers: Timers::default(),
             outbox: Head::default(),
         }
     }

@@ -52,6 +52,16 @@ struct TimerState {
     latest: Option<Timestamp>,
 }
 
+impl TimerState {
+    fn due(&self, (_, at): &TimerKey) -> Due {
+        let earliest = self.since.unwrap_or(*at);
+        Due {
+            earliest,
+            latest: self.latest.unwrap_or(earliest),
+        }
+    }
+}
+
 /// When a timer is due. One that an event sets in the past is due at that event's time: the version
 /// whose window covers the earlier one may be long gone.
 #[derive(Clone, Copy)]
@@ -78,7 +88,7 @@ struct StoredTimer {
 }
 
 impl Timers {
-    pub(super) fn decode(fields: Fields<'_>) -> Result<Self, Error> {
+    pub(crate) fn decode(fields: Fields<'_>) -> Result<Self, Error> {
         let list = fields.0.get(TIMERS).cloned();
         let list: Option<Vec<StoredTimer>> = list
             .map(serde_dynamo::from_attribute_value)
@@ -124,16 +134,7 @@ impl Timers {
 
     pub(crate) fn waiting(&self) -> impl Iterator<Item = (&TimerKey, Due)> {
         let waiting = self.states.iter().filter(|(_, state)| !state.over);
-        waiting.map(|(key, state)| {
-            let earliest = state.since.unwrap_or(key.1);
-            (
-                key,
-                Due {
-                    earliest,
-                    latest: state.latest.unwrap_or(earliest),
-                },
-            )
-        })
+        waiting.map(|(key, state)| (key, state.due(key)))
     }
 
     pub(crate) fn has(&self, key: &TimerKey) -> bool {
@@ -221,7 +222,43 @@ impl Timers {
         self.states.insert(key.clone(), over)?.cause
     }
 
-    /// For a rebuilt row: what was `stored` holds, since the log does not say what has fired.
+    /// When `earlier`, which are another version's, has the timer that the same event set here at `key`,
+    /// if the two versions give it different times.
+    pub(crate) fn counterparts<'a>(
+        &'a self,
+        key: &'a TimerKey,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = Due> {
+        let cause = self.states.get(key).and_then(|it| it.cause.as_ref());
+        let is_counterpart = move |(other, state): &(&TimerKey, &TimerState)| {
+            let is_same_cause = cause.zip(state.cause.as_ref()).is_none_or(|(a, b)| a == b);
+            other.0 == key.0
+                && is_same_cause
+                && !state.unasked
+                && !self.has(other)
+                && !earlier.has(key)
+        };
+        earlier
+            .states
+            .iter()
+            .filter(is_counterpart)
+            .map(|(key, state)| state.due(key))
+    }
+
+    /// For a row that was folded again from the same events: leaves the timers that are due by `now`,
+    /// and have the name of one that `stored` has fired, to be [followed](Self::follow) as moved ones.
+    pub(crate) fn forget_moved(&mut self, stored: &Self, now: Timestamp) {
+        let has_fired = |name: &str| {
+            stored
+                .states
+                .iter()
+                .any(|(key, it)| key.0 == name && it.over && !it.unasked)
+        };
+        self.states
+            .retain(|(name, at), _| *at > now || !has_fired(name));
+    }
+
+    /// What was `stored` holds, since the log does not say what has fired.
     pub(crate) fn take_over(&mut self, stored: &Self) {
         self.states.extend(stored.states.clone());
     }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use foldstream_log::{Metadata, failure::describe};
+use foldstream_log::Metadata;
+use foldstream_log::failure::{describe, describe_json};
 use foldstream_messaging::{Message, Outcome, Sink};
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -205,7 +206,13 @@ impl Destination {
         F: Future<Output = Result<Answer, BoxError>> + Send + 'static,
     {
         let reply = |result: Result<Answer, BoxError>| {
-            Reply::Answer(result.unwrap_or_else(|error| Answer::Retry(describe(&*error))))
+            // The reason is logged, and serde quotes the values that it refuses.
+            let reason = |error: BoxError| {
+                error
+                    .downcast_ref()
+                    .map_or_else(|| describe(&*error), describe_json)
+            };
+            Reply::Answer(result.unwrap_or_else(|error| Answer::Retry(reason(error))))
         };
         let call = move |effect, engine: &Engine| {
             handler(effect, engine.surroundings()).map(reply).boxed()

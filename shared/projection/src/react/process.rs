@@ -154,7 +154,16 @@ impl Reaction {
             Err(CommandError::Rejected(rejection)) => rejection.to_string(),
         };
         // Without a marker, a second delivery could find the entity willing, after the row's later effects.
-        let marker = Append::new(&id, A::Event::ENTITY_TYPE).once(self.once);
+        // It goes after a head at which the answer is no, since a load can miss a commit that is just landing.
+        let loaded = repository.load(&id).await?;
+        if loaded.state.decide(&command).is_ok() {
+            return Ok(Reply::Answer(Answer::Retry(
+                "the entity changed while it decided".to_owned(),
+            )));
+        }
+        let marker = Append::new(&id, A::Event::ENTITY_TYPE)
+            .after(loaded.head)
+            .once(self.once);
         match self.stack.log().append(marker).await {
             Err(error) if error.kind() != ErrorKind::Sealed => return Err(error),
             _ => log_rejected(&id, reason),

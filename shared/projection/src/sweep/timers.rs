@@ -3,7 +3,8 @@
 use futures::future::{join_all, try_join_all};
 use futures::{FutureExt, Stream, StreamExt, stream};
 use jiff::Timestamp;
-use tokio::time::Instant;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
 
 use super::Sweep;
 use crate::catalog::Times;
@@ -12,9 +13,14 @@ use crate::follower::Follower;
 use crate::format::catalog::{Catalog, Entry, TimerUse, VersionState};
 use crate::format::timers::{TimerShard, Timers};
 use crate::format::{Fields, keys, sweep};
+use crate::mutex::lock;
+use crate::outbox::Drainer;
 use crate::store::limits::MAX_ACTIONS;
 use crate::store::{Item, Key, Query};
-use crate::{Consumer, EffectWindow, Engine, Error};
+use crate::{Consumer, EffectWindow, Engine, Error, RowId};
+
+/// The rows that may wait in memory for their effects to be sent.
+const MAX_UNSENT: usize = 4_096;
 
 /// The timers of one version that have yet to fire.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,17 +63,51 @@ impl Sweep<'_> {
         join_all(firings).await;
     }
 
+    /// The effects are sent beside the firing, so that a slow destination delays no timer.
     async fn fire_version(&self, follower: &Follower<'_>, definition: &Definition) {
-        let (version, now) = (definition.consumer(), self.engine.now().as_millisecond());
-        let due = |shards: Vec<TimerShard>| {
-            let queries = shards.into_iter().map(|it| it.query(&version, 0, now));
-            self.engine.index_pages(queries.collect())
+        let (fired, mut rows) = mpsc::channel(MAX_UNSENT);
+        let pool = follower.pass(definition.consumer()).budget.effects.clone();
+        let send = async {
+            let (drainer, at_once) = (
+                Drainer::new(self.engine, &self.tally, pool),
+                self.engine.settings().concurrency,
+            );
+            let rows = stream::poll_fn(move |context| rows.poll_recv(context));
+            let drain = drainer.drain_in_turns(rows, at_once, self.stop);
+            if timeout_at(self.deadline, drain).await != Ok(true) {
+                self.run_out_of_time();
+            }
         };
-        let pages = due(TimerShard::waiting().collect()).chain(due(vec![TimerShard::Held]));
-        let mut pages = self.in_time(pages);
+        futures::join!(
+            self.fire_due(follower, definition, fired).boxed(),
+            send.boxed()
+        );
+    }
+
+    async fn fire_due(
+        &self,
+        follower: &Follower<'_>,
+        definition: &Definition,
+        fired: mpsc::Sender<RowId>,
+    ) {
+        let (version, now) = (definition.consumer(), self.engine.now().as_millisecond());
+        let waiting = TimerShard::waiting()
+            .map(|it| it.query(&version, 0, now))
+            .collect();
+        // From either end, in case there are more than a sweep gets through.
+        let held = Query {
+            descending: fastrand::bool(),
+            ..TimerShard::Held.query(&version, 0, now)
+        };
+        let mut pages = self.in_time(
+            self.engine
+                .index_pages(waiting)
+                .chain(self.engine.index_pages(vec![held])),
+        );
         while let Some(page) = pages.next().await {
             let mut locations: Vec<_> = page.iter().filter_map(location).collect();
             // The index lags, and can show a row twice.
+            locations.sort();
             locations.dedup();
             for locations in locations.chunks(MAX_ACTIONS) {
                 if Instant::now() >= self.stop {
@@ -84,13 +124,17 @@ impl Sweep<'_> {
                 );
                 self.tally
                     .with(|report| report.merge(following.pass.tally.take()));
+                for key in lock(&following.pass.undrained).iter() {
+                    // What finds no room is in the index, for the next sweep.
+                    let _ = fired.try_send(definition.row_id(key));
+                }
             }
         }
     }
 }
 
 impl Engine {
-    /// Entries of the sweep index. Each page holds a page of every query, the oldest entry first.
+    /// Entries of the sweep index. Each page holds a page of every query.
     fn index_pages(
         &self,
         queries: Vec<Query>,
@@ -106,7 +150,6 @@ impl Engine {
                 let cursor = page.cursor;
                 rest.extend(cursor.is_some().then_some(Query { cursor, ..query }));
             }
-            items.sort_by_cached_key(|it| (due(it), location(it)));
             Ok(Some((items, rest)))
         })
     }

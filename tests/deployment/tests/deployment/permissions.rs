@@ -130,7 +130,13 @@ fn only_functions_of_an_application_that_appends_may_write_events_and_none_may_d
         json!({ "ForAllValues:StringEquals": { "dynamodb:LeadingKeys": ["SYSTEM#FEATURES"] } });
     for function in every(&Template::variants(), FUNCTION) {
         let appends = function.template.parameter("ApplicationAppends") == "true"
-            && ["ProjectorFunction", "OutboxFunction", "ApiFunction"].contains(&function.name);
+            && [
+                "ProjectorFunction",
+                "SubscriberFunction",
+                "OutboxFunction",
+                "ApiFunction",
+            ]
+            .contains(&function.name);
         let append = json!(
             [
                 "GetItem",

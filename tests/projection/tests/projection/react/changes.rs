@@ -299,3 +299,67 @@ async fn moving_a_timer_in_the_code_moves_those_that_wait_and_repeats_none() {
     world.sweep_after(&new, 9).await;
     assert_eq!(world.reminded(), [earlier, fired, waiting]);
 }
+
+#[tokio::test]
+async fn a_rebuild_that_shifts_a_fired_timer_does_not_fire_it_again() {
+    let world = World::memory();
+    let old = world.engine(loans());
+    deliver(
+        &old,
+        &world
+            .append("a", &[Loan::Due(vec![world.in_hours(1)])])
+            .await,
+    )
+    .await;
+    assert_eq!(world.sweep_after(&old, 9).await, 1);
+    let mended = Source::new(|row, event: &Loan, _| match event {
+        Loan::Due(times) => Ok(evolve(row, &Loan::Due(vec![times[0] + HOUR]))),
+        other => Ok(evolve(row, other)),
+    });
+    let new = world.engine(timed(
+        Projection::new("loans", 1)
+            .source(mended)
+            .effects("out", EffectWindow::ALL),
+    ));
+    new.rebuild(&foldstream_projection::RowId::new("loans", 1, "a"), ample())
+        .await
+        .unwrap();
+    assert_eq!(
+        (findings(&new).await, world.sweep_after(&new, 1).await),
+        (0, 0)
+    );
+}
+
+#[tokio::test]
+async fn a_timer_that_the_next_version_has_sooner_does_not_fall_between_the_two() {
+    let world = World::memory();
+    let old = world
+        .deployed(world.running([loans()]), Deploy::Forward)
+        .await;
+    // Five hours sooner: both before the cut-over, twice across it (once already past), and both after.
+    let (times, cut_over) = (
+        [2, 4, 7, 20].map(|it| world.in_hours(it)),
+        world.in_hours(3),
+    );
+    for (stream, due) in times.iter().enumerate() {
+        deliver(
+            &old,
+            &world
+                .append(&stream.to_string(), &[Loan::Due(vec![*due])])
+                .await,
+        )
+        .await;
+    }
+    let sooner = untimed(2, EffectWindow::since(cut_over)).timer("remind", "out", |row: &Row| {
+        Vec::from_iter(row.times.iter().map(|it| Timer::new(*it - HOUR * 5, it)))
+    });
+    let both = world.running([timed(untimed(1, EffectWindow::until(cut_over))), sooner]);
+    let both = world.deployed(both, Deploy::Forward).await;
+    backfill(&both, 2).await;
+    for _ in 0..24 {
+        world.sweep_after(&both, 1).await;
+    }
+    let mut reminded = world.reminded();
+    reminded.sort();
+    assert_eq!(reminded, times);
+}

@@ -62,3 +62,30 @@ async fn a_handler_gets_the_engines_log_rows_and_settings_and_a_missing_one_is_a
         (events[0].payload.clone(), Some("a:1".into()))
     );
 }
+
+#[tokio::test]
+async fn a_body_that_does_not_decode_stays_out_of_the_reason() {
+    let world = World::memory();
+    let handler = Destination::handler_with(1, async |effect, _| {
+        Ok(effect.decode::<u8>().map(|_| Answer::Done)?)
+    });
+    let engine = world.build(
+        world
+            .application()
+            .projector(loans())
+            .destination("out", handler),
+    );
+    deliver(
+        &engine,
+        &world.append("a", &[Loan::Due(vec![world.now()])]).await,
+    )
+    .await;
+    world.sweep_after(&engine, 1).await;
+    let pending = engine
+        .outboxes()
+        .try_collect::<Vec<_>>()
+        .await
+        .unwrap()
+        .remove(0);
+    assert!(pending.reason.unwrap().starts_with("expected u8"));
+}

@@ -318,3 +318,32 @@ async fn the_stored_form_and_the_id_are_frozen() {
         ("5be0004baee86b7b422b4c522d20c265", "a:1", Some("remind"))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_destination_delays_no_timer() {
+    let world = World::memory();
+    let slow = foldstream_projection::Destination::handler(1, async |_| {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        foldstream_projection::Answer::Done
+    });
+    let engine = world.build(
+        world
+            .application()
+            .projector(loans())
+            .destination("out", slow),
+    );
+    let (due, mut events) = ([Loan::Due(vec![world.in_hours(1)])], Vec::new());
+    for stream in 0..500 {
+        events.extend(world.append(&stream.to_string(), &due).await);
+    }
+    deliver(&engine, &events).await;
+    world.wait(HOUR);
+    let counts = engine
+        .sweep(tokio::time::Instant::now() + HOUR / 360)
+        .await
+        .counts;
+    assert!(
+        counts.timers_fired == 500 && counts.effects_sent > 0,
+        "{counts:?}"
+    );
+}
