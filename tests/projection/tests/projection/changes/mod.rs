@@ -19,7 +19,7 @@ use futures::TryStreamExt;
 use crate::world::{HOUR, World, ample};
 
 /// An engine whose build `setup` has recorded.
-async fn deployed(world: &World, application: Application) -> Engine {
+pub async fn deployed(world: &World, application: Application) -> Engine {
     let engine = world.build(application);
     let plan = engine.deploy(Deploy::Forward).await.unwrap();
     assert_eq!(plan.refusals().next(), None);
@@ -40,21 +40,21 @@ async fn notes(engine: &Engine) -> Vec<Note> {
 }
 
 /// Sweeps when every note is due, and gives the notes that are left.
-async fn sweep(world: &World, engine: &Engine) -> Vec<Note> {
+pub async fn sweep(world: &World, engine: &Engine) -> Vec<Note> {
     world.wait(HOUR);
     let report = engine.sweep(ample()).await;
     assert!(report.errors.is_empty(), "{:?}", report.errors);
     notes(engine).await
 }
 
-async fn backfill(engine: &Engine, version: &str) {
+pub async fn backfill(engine: &Engine, version: &str) {
     let job = Job::Backfill(engine.application().find(version).unwrap());
     engine.start_job(&job, 1, Start::Resume).await.unwrap();
     let state = engine.run_segment(&job, 0, None, ample()).await.unwrap();
     assert_eq!((state.done, state.totals.failed), (true, 0));
 }
 
-async fn findings(engine: &Engine, consumer: &Consumer) -> Vec<String> {
+pub async fn findings(engine: &Engine, consumer: &Consumer) -> Vec<String> {
     let (mut how, found) = (Verification::default(), Mutex::new(Vec::new()));
     how.grace = Duration::ZERO;
     let keep = |notice| {

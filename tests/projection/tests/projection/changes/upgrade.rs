@@ -42,11 +42,34 @@ fn connected(world: &World, application: Application) -> Application {
         .destination(EFFECTS, world.answering(|_| Answer::Done))
 }
 
+/// The shop has gained projections since.
+fn released_shop() -> Application {
+    Application::new()
+        .projector(foldstream_shop::open_orders())
+        .projector(foldstream_shop::order_balance())
+        .projector(foldstream_shop::parcel_position())
+        .subscriber(foldstream_shop::product_sales())
+}
+
+#[tokio::test]
+async fn todays_shop_needs_only_its_new_projections_filled() {
+    let (world, _) = released().await;
+    let shop = world.build(connected(&world, foldstream_shop::application()));
+    let differences = shop.plan().await.unwrap().differences.into_iter();
+    assert_eq!(
+        Vec::from_iter(differences.map(|it| format!("{} {}", it.projection, it.verdict))),
+        [
+            "open-invoices@1 needs a backfill",
+            "customers@1 needs a backfill"
+        ]
+    );
+}
+
 #[tokio::test]
 async fn the_unchanged_application_goes_on_with_or_without_setup() {
     for has_setup in [true, false] {
         let (world, mut events) = released().await;
-        let shop = world.build(connected(&world, foldstream_shop::application()));
+        let shop = world.build(connected(&world, released_shop()));
         assert_eq!(shop.plan().await.unwrap().differences, []);
         shop.check_build().await.unwrap();
         if has_setup {
