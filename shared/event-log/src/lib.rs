@@ -60,6 +60,7 @@ pub use memory::MemoryLog;
 #[cfg(feature = "postgres")]
 pub use postgres::{PostgresLog, PostgresOptions};
 pub use stream::domain::{DomainEvent, event_types};
+pub use stream::erasure::Erasure;
 pub use stream::event::{Event, NewEvent};
 pub use stream::item::{Attribute, is_copy, is_event_key};
 pub use stream::metadata::{Metadata, Origin};

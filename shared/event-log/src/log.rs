@@ -6,8 +6,9 @@ use futures::stream::{self, StreamExt, TryStreamExt};
 use crate::commit::once::StoredMarker;
 use crate::stream::read;
 use crate::{
-    Append, EntityId, Error, ErrorKind, Event, EventStream, Manifest, ManifestChange, Metadata,
-    Once, Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage, Transaction,
+    Append, EntityId, Erasure, Error, ErrorKind, Event, EventStream, Manifest, ManifestChange,
+    Metadata, Once, Page, Position, Read, Receipt, Segment, Sequence, Snapshot, StreamPage,
+    Transaction,
 };
 
 /// The events that a streamed read asks for at once: more than fit the back ends' bound on bytes.
@@ -159,8 +160,7 @@ pub trait EventLog: Send + Sync {
         entity_id: &EntityId,
         _command_id: &str,
     ) -> Result<Option<Sequence>, Error> {
-        let message = "this log does not look up commands";
-        Err(Error::new(ErrorKind::UnsupportedFeature, message).in_stream(entity_id))
+        Err(unsupported("look up commands", entity_id))
     }
 
     /// Makes sure that the stream has no marker for this command. A log that wraps another should
@@ -177,6 +177,71 @@ pub trait EventLog: Send + Sync {
             entity_id,
             head.map(|head| StoredMarker { head, fingerprint }),
         )
+    }
+
+    /// Puts a redacted event in the place of `old`, for an erasure. False if the stored event is not
+    /// `old`. The table's stream shows it as a change, which the functions pass over.
+    ///
+    /// A log that wraps another should forward this and the next five methods.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `new` differs in more than its payload, its version, and the lack of a
+    /// principal and an address. The manifest's refusals. `UnsupportedFeature` by default.
+    async fn rewrite_event(&self, old: &Event, _new: &Event) -> Result<bool, Error> {
+        Err(unsupported("rewrite events", &old.entity_id))
+    }
+
+    /// Replaces the stream's snapshot, or deletes it. False unless the stored one has this `counter`,
+    /// which is 0 for none, and includes no more events than `new`.
+    ///
+    /// # Errors
+    ///
+    /// As [`write_snapshot`](Self::write_snapshot). `UnsupportedFeature` by default.
+    async fn replace_snapshot(
+        &self,
+        entity_id: &EntityId,
+        _counter: i64,
+        _new: Option<&Snapshot>,
+    ) -> Result<bool, Error> {
+        Err(unsupported("replace snapshots", entity_id))
+    }
+
+    /// Stores the record of a stream's erasure, in place of any earlier one. It never expires.
+    ///
+    /// # Errors
+    ///
+    /// `UnsupportedFeature` by default.
+    async fn record_erasure(&self, erasure: &Erasure) -> Result<(), Error> {
+        Err(unsupported("record erasures", &erasure.entity_id))
+    }
+
+    /// The record of the stream's erasure, if it has one.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidRecord` if it is malformed.
+    async fn erasure(&self, _entity_id: &EntityId) -> Result<Option<Erasure>, Error> {
+        Ok(None)
+    }
+
+    /// The records of all erasures, in no stated order.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidRecord` if one is malformed.
+    async fn erasures(&self) -> Result<Vec<Erasure>, Error> {
+        Ok(Vec::new())
+    }
+
+    /// The places, in words, that a rekey has moved the stream out of and that still hold its events
+    /// or its snapshot.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidRecord` if a head or a pointer is malformed.
+    async fn former_places(&self, _entity_id: &EntityId) -> Result<Vec<String>, Error> {
+        Ok(Vec::new())
     }
 
     /// Metadata for a new commit: the time, and a ULID as its id.
@@ -221,6 +286,11 @@ pub trait EventLog: Send + Sync {
     async fn is_written(&self, transaction: &Transaction) -> Result<bool, Error> {
         transaction.is_in(self).await
     }
+}
+
+fn unsupported(what: &str, id: &EntityId) -> Error {
+    let message = format!("this log does not {what}");
+    Error::new(ErrorKind::UnsupportedFeature, message).in_stream(id)
 }
 
 impl Append {

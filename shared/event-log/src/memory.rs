@@ -11,10 +11,10 @@ use crate::commit::extra::{self, Write};
 use crate::commit::once::{self, StoredMarker};
 use crate::commit::plan::{self, Plan};
 use crate::commit::writes::{SnapshotWrite, StreamWrite};
-use crate::stream::{read, seal, snapshot};
+use crate::stream::{erasure, read, seal, snapshot};
 use crate::{
-    EntityId, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt, Segment,
-    Sequence, Snapshot, StreamInfo, StreamPage, Transaction, manifest,
+    EntityId, Erasure, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt,
+    Segment, Sequence, Snapshot, StreamInfo, StreamPage, Transaction, manifest,
 };
 
 /// An [`EventLog`] for tests, with the same rules and limits as the databases.
@@ -36,6 +36,7 @@ struct State {
     snapshots: BTreeMap<EntityId, Snapshot>,
     /// By stream and command: the head after it, and when that is forgotten.
     markers: BTreeMap<(EntityId, String), (StoredMarker, Option<i64>)>,
+    erasures: BTreeMap<EntityId, Erasure>,
     values: BTreeMap<String, String>,
     stamps: u128,
     time: Option<Timestamp>,
@@ -342,6 +343,50 @@ impl EventLog for MemoryLog {
         entity_id.check_length()?;
         once::check_command_id(entity_id, &once.command_id)?;
         once.check(entity_id, self.state().marker(entity_id, &once.command_id))
+    }
+
+    async fn rewrite_event(&self, old: &Event, new: &Event) -> Result<bool, Error> {
+        erasure::check_rewrite(old, new)?;
+        let mut state = self.state();
+        let stream = state.streams.get_mut(&old.entity_id);
+        let stored = stream.and_then(|it| it.events.get_mut(&old.sequence)?.as_mut());
+        Ok(stored
+            .filter(|stored| *stored == old)
+            .map(|stored| stored.clone_from(new))
+            .is_some())
+    }
+
+    async fn replace_snapshot(
+        &self,
+        entity_id: &EntityId,
+        counter: i64,
+        new: Option<&Snapshot>,
+    ) -> Result<bool, Error> {
+        let mut state = self.state();
+        erasure::check_snapshot(entity_id, new, state.head(entity_id))?;
+        if !erasure::may_replace(state.snapshots.get(entity_id), counter, new) {
+            return Ok(false);
+        }
+        match new {
+            Some(new) => state.snapshots.insert(entity_id.clone(), new.clone()),
+            None => state.snapshots.remove(entity_id),
+        };
+        Ok(true)
+    }
+
+    async fn record_erasure(&self, erasure: &Erasure) -> Result<(), Error> {
+        erasure.entity_id.validate()?;
+        let id = erasure.entity_id.clone();
+        self.state().erasures.insert(id, erasure.clone());
+        Ok(())
+    }
+
+    async fn erasure(&self, entity_id: &EntityId) -> Result<Option<Erasure>, Error> {
+        Ok(self.state().erasures.get(entity_id).cloned())
+    }
+
+    async fn erasures(&self) -> Result<Vec<Erasure>, Error> {
+        Ok(self.state().erasures.values().cloned().collect())
     }
 
     fn stamp(&self) -> Metadata {

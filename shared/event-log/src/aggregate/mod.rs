@@ -1,5 +1,6 @@
 //! Entities that decide which events a command leads to.
 
+mod erasure;
 pub(crate) mod repository;
 mod state;
 
@@ -90,6 +91,12 @@ pub trait Aggregate: Default + Serialize + DeserializeOwned + Send + Sync {
     /// unknown too. If the event is made readable later, raise [`SNAPSHOT_VERSION`](Self::SNAPSHOT_VERSION).
     fn passes_over(_position: &Position, _event_type: Option<&str>) -> bool {
         false
+    }
+
+    /// The state without its personal data. An erasure asks only for a compacted stream, whose
+    /// state it cannot get from the redacted events, and refuses such a stream on `None`.
+    fn redacted(self) -> Option<Self> {
+        None
     }
 
     /// Whether the entity's life is over. The commit that makes it so

@@ -20,9 +20,9 @@ type Migration<A> = fn(u32, &[u8]) -> Option<A>;
 
 /// The entities of one [`Aggregate`] type in a log. See that trait for an example.
 pub struct Repository<A> {
-    log: Arc<dyn EventLog>,
+    pub(super) log: Arc<dyn EventLog>,
     upcasters: Upcasters,
-    snapshots: SnapshotPolicy,
+    pub(super) snapshots: SnapshotPolicy,
     pack_above: Option<usize>,
     retry: Retry,
     migration: Migration<A>,
@@ -394,7 +394,7 @@ impl<A: Aggregate> Repository<A> {
         Ok(commit)
     }
 
-    fn next_snapshot(&self, loaded: &Loaded<A>) -> Result<Snapshot, Error> {
+    pub(super) fn next_snapshot(&self, loaded: &Loaded<A>) -> Result<Snapshot, Error> {
         let (counter, state) = (loaded.snapshots.saturating_add(1), state::encode(loaded)?);
         let is_large = self.pack_above.is_some_and(|bytes| state.len() > bytes);
         let entity_type = A::Event::ENTITY_TYPE;
@@ -408,7 +408,8 @@ impl<A: Aggregate> Repository<A> {
     }
 
     /// Stores a loaded state as the stream's snapshot, as before [compaction](EventLog::compact).
-    /// False if the stream already has a newer one, or one of a higher version.
+    /// False if the stream already has a newer one or one of a higher version, or if an erasure has
+    /// replaced it since the load.
     ///
     /// # Errors
     ///
@@ -419,7 +420,15 @@ impl<A: Aggregate> Repository<A> {
             return Ok(false);
         }
         let snapshot = self.next_snapshot(loaded)?;
-        let written = self.log.write_snapshot(&snapshot).await?;
+        let id = &loaded.entity_id;
+        // An erasure changes the state and not the head, so only the counter shows a load from before it.
+        let written = match self.log.erasure(id).await? {
+            Some(_) => self
+                .log
+                .replace_snapshot(id, loaded.snapshots, Some(&snapshot)),
+            None => self.log.write_snapshot(&snapshot),
+        };
+        let written = written.await?;
         if written {
             (loaded.snapshots, loaded.replacement) = (snapshot.counter, Replacement::WhenDue);
         }

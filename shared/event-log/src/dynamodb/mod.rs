@@ -3,6 +3,7 @@
 mod capacity;
 mod commit;
 mod compact;
+mod erasure;
 mod extra;
 mod list;
 mod manifest;
@@ -34,8 +35,8 @@ use self::retention::Retention;
 pub use self::space::KeySpace;
 use self::space::Known;
 use crate::{
-    EntityId, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt, Retry,
-    Segment, Sequence, Snapshot, StreamPage, Transaction,
+    EntityId, Erasure, Error, Event, EventLog, Manifest, ManifestChange, Metadata, Page, Receipt,
+    Retry, Segment, Sequence, Snapshot, StreamPage, Transaction,
 };
 
 /// Every writer checks the same control items, so collisions there are routine and brief.
@@ -257,6 +258,38 @@ impl EventLog for DynamoLog {
             entity_id,
             self.find_marker(entity_id, &once.command_id).await?,
         )
+    }
+
+    async fn rewrite_event(&self, old: &Event, new: &Event) -> Result<bool, Error> {
+        let put = |log: Self| async move { log.put_redacted(old, new).await };
+        self.following(&old.entity_id, put).await
+    }
+
+    async fn replace_snapshot(
+        &self,
+        entity_id: &EntityId,
+        counter: i64,
+        new: Option<&Snapshot>,
+    ) -> Result<bool, Error> {
+        let swap = |log: Self| async move { log.swap_snapshot(entity_id, counter, new).await };
+        self.following(entity_id, swap).await
+    }
+
+    async fn record_erasure(&self, erasure: &Erasure) -> Result<(), Error> {
+        self.put_erasure(erasure).await
+    }
+
+    async fn erasure(&self, entity_id: &EntityId) -> Result<Option<Erasure>, Error> {
+        self.find_erasure(entity_id).await
+    }
+
+    async fn erasures(&self) -> Result<Vec<Erasure>, Error> {
+        self.list_erasures().await
+    }
+
+    async fn former_places(&self, entity_id: &EntityId) -> Result<Vec<String>, Error> {
+        entity_id.check_length()?;
+        self.places_left(entity_id).await
     }
 
     async fn manifest(&self) -> Result<Manifest, Error> {

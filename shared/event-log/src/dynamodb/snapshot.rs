@@ -16,15 +16,20 @@ const MAX_RESENDS: usize = 4;
 /// DynamoDB's limit for an item. A snapshot on its own is not held to the commit budget.
 const MAX_ITEM_BYTES: usize = 400 * 1024;
 
-fn decode(id: &EntityId, item: &Item) -> Result<Snapshot, String> {
+pub(super) fn decode(id: &EntityId, item: &Item) -> Result<Snapshot, Error> {
     let item = reader(item);
-    Ok(Snapshot::new(
-        id,
-        item.text("entityType")?.unwrap_or_default(),
-        item.integer("seq")?.unwrap_or_default(),
-        Sequence::new(item.integer("eventSeq")?.unwrap_or_default()),
-        item.text("payload")?.unwrap_or_default(),
-    ))
+    let read = || {
+        Ok(Snapshot::new(
+            id,
+            item.text("entityType")?.unwrap_or_default(),
+            item.integer("seq")?.unwrap_or_default(),
+            Sequence::new(item.integer("eventSeq")?.unwrap_or_default()),
+            item.text("payload")?.unwrap_or_default(),
+        ))
+    };
+    read().map_err(|why: String| {
+        Error::record(format!("the snapshot is malformed: {why}")).in_stream(id)
+    })
 }
 
 /// Checks that the head has reached the snapshot, and with `refresh` makes it live as long.
@@ -67,9 +72,7 @@ impl DynamoLog {
     ) -> Result<(Option<Snapshot>, Sequence), Error> {
         let Front { head, snapshot } = self.front(id, consistent).await?;
         self.check_here(id, head.as_ref())?;
-        let malformed = |why| Error::record(format!("the snapshot is malformed: {why}"));
-        let snapshot =
-            snapshot.map(|item| decode(id, &item).map_err(|why| malformed(why).in_stream(id)));
+        let snapshot = snapshot.map(|item| decode(id, &item));
         // A malformed head is no reason to withhold the snapshot. It counts as absent, and commits
         // to the stream fail on it.
         let head = head.and_then(|item| self.head_in(id, &item).ok());

@@ -103,7 +103,7 @@ impl KeySpace {
         item
     }
 
-    fn from_pointer(item: &Item) -> Result<Self, String> {
+    pub(super) fn from_pointer(item: &Item) -> Result<Self, String> {
         let item = reader(item);
         Ok(Self {
             table: item.text("table")?.ok_or("`table` is missing")?.to_owned(),
@@ -122,7 +122,7 @@ impl fmt::Display for KeySpace {
     }
 }
 
-fn pointer_partition(id: &EntityId) -> String {
+pub(super) fn pointer_partition(id: &EntityId) -> String {
     side_partition("POINTER", id)
 }
 
@@ -246,6 +246,12 @@ impl DynamoLog {
         self.known
             .learn(id, |facts| facts.space = Some(space.clone()));
         Ok(self.at(space))
+    }
+
+    /// This log, where the stream is now.
+    pub(super) async fn locate(&self, id: &EntityId) -> Result<Self, Error> {
+        let find = |place: Self| async move { place.stored_head(id).await.map(|_| place.clone()) };
+        self.following(id, find).await
     }
 
     /// Runs an operation on one stream in the space where that is.

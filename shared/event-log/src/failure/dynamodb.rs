@@ -40,6 +40,13 @@ impl Code {
     }
 }
 
+const MISSING_TABLE: &str = "the table does not exist";
+
+/// Whether an error of the log's was a [`FailedCall`] to a table that does not exist.
+pub(crate) fn is_missing_table(error: &crate::Error) -> bool {
+    error.to_string().ends_with(MISSING_TABLE)
+}
+
 /// A call that failed. No part of it quotes the request, so all of it is safe to log and to store.
 pub struct FailedCall {
     /// The kind of failure.
@@ -57,7 +64,7 @@ where
     fn from(error: SdkError<E>) -> Self {
         let code = Code::of(error.code());
         let why = match (error.code(), error.message()) {
-            (Some("ResourceNotFoundException"), _) => "the table does not exist".to_owned(),
+            (Some("ResourceNotFoundException"), _) => MISSING_TABLE.to_owned(),
             // A validation message can quote the request, and so a payload.
             (Some(name), Some(text)) if code != Code::Invalid => {
                 format!("{name}: {}", text.escape_debug())

@@ -1,6 +1,7 @@
 //! The log in a PostgreSQL database.
 
 mod commit;
+mod erasure;
 mod extra;
 mod manifest;
 mod markers;
@@ -22,8 +23,8 @@ use tokio::sync::OnceCell;
 pub use self::options::PostgresOptions;
 use self::schema::Tables;
 use crate::{
-    EntityId, Error, Event, EventLog, Manifest, ManifestChange, Page, Receipt, Segment, Sequence,
-    Snapshot, StreamPage, Transaction,
+    EntityId, Erasure, Error, Event, EventLog, Manifest, ManifestChange, Page, Receipt, Segment,
+    Sequence, Snapshot, StreamPage, Transaction,
 };
 
 /// An [`EventLog`] in PostgreSQL tables, behind a pool of connections that clones share.
@@ -170,6 +171,31 @@ impl EventLog for PostgresLog {
 
     async fn check_command(&self, entity_id: &EntityId, once: &crate::Once) -> Result<(), Error> {
         once.check(entity_id, self.marker(entity_id, &once.command_id).await?)
+    }
+
+    async fn rewrite_event(&self, old: &Event, new: &Event) -> Result<bool, Error> {
+        self.put_redacted(old, new).await
+    }
+
+    async fn replace_snapshot(
+        &self,
+        entity_id: &EntityId,
+        counter: i64,
+        new: Option<&Snapshot>,
+    ) -> Result<bool, Error> {
+        self.swap_snapshot(entity_id, counter, new).await
+    }
+
+    async fn record_erasure(&self, erasure: &Erasure) -> Result<(), Error> {
+        self.put_erasure(erasure).await
+    }
+
+    async fn erasure(&self, entity_id: &EntityId) -> Result<Option<Erasure>, Error> {
+        self.find_erasure(entity_id).await
+    }
+
+    async fn erasures(&self) -> Result<Vec<Erasure>, Error> {
+        self.list_erasures().await
     }
 
     async fn manifest(&self) -> Result<Manifest, Error> {

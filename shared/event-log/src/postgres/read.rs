@@ -18,11 +18,11 @@ const SMALL_BYTES: usize = 2048;
 /// Bounds the rows that the server measures for one page, and the streams in one page.
 const MAX_PAGE_ROWS: usize = 1000;
 
-const EVENT_COLUMNS: &str =
+pub(super) const EVENT_COLUMNS: &str =
     "sequence, event_id, event_type, version, entity_type, payload, metadata::text";
 const ROW_BYTES: &str = "octet_length(payload) + octet_length(metadata)";
 
-fn decode(id: &EntityId, row: &Row) -> Result<Event, Error> {
+pub(super) fn decode(id: &EntityId, row: &Row) -> Result<Event, Error> {
     let sequence = Sequence::new(column(row, 0)?);
     let event = || {
         Ok(Event {

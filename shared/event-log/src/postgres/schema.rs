@@ -32,6 +32,7 @@ pub(super) struct Tables {
     pub(super) rebuild_lock: String,
     pub(super) rebuild_generation: String,
     pub(super) markers: String,
+    pub(super) erasures: String,
 }
 
 fn checked(name: &str, limit: usize) -> Result<String, Error> {
@@ -77,6 +78,7 @@ impl Tables {
             rebuild_lock: derived("rebuild_lock"),
             rebuild_generation: derived("rebuild_generation"),
             markers: derived("fs_markers"),
+            erasures: derived("fs_erasures"),
             events,
             snapshots,
         })

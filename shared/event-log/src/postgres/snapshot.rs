@@ -48,7 +48,7 @@ impl PostgresLog {
     }
 
     /// The stored snapshot with an empty payload, which is not fetched.
-    async fn header(
+    pub(super) async fn header(
         &self,
         session: &Session<'_>,
         id: &EntityId,
@@ -100,7 +100,11 @@ impl PostgresLog {
     }
 
     /// False if the stored snapshot includes more events.
-    async fn upsert(&self, session: &Session<'_>, new: &SnapshotWrite<'_>) -> Result<bool, Error> {
+    pub(super) async fn upsert(
+        &self,
+        session: &Session<'_>,
+        new: &SnapshotWrite<'_>,
+    ) -> Result<bool, Error> {
         let sql = format!(
             "INSERT INTO {} AS stored (entity_id, {HEADER_COLUMNS}, payload)
              VALUES ($1, $2, $3, $4, $5)

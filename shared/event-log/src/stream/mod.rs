@@ -3,6 +3,7 @@
 mod cause;
 pub(crate) mod domain;
 pub(crate) mod envelope;
+pub(crate) mod erasure;
 pub(crate) mod event;
 pub(crate) mod item;
 pub(crate) mod metadata;

@@ -20,7 +20,7 @@ struct Step {
 
 /// Steps that each turn one version of an event type's payload into the next.
 ///
-/// Stored events are never rewritten, so the steps run on every read.
+/// Stored events stay as they are, so the steps run on every read.
 ///
 /// ```
 /// use foldstream_log::{Event, Sequence, Upcasters};

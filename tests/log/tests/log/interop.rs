@@ -105,7 +105,29 @@ async fn work_together<R: photon_evt::Repository>(log: std::sync::Arc<dyn EventL
     race(&*log, &accounts, &evt).await;
     load_each_others_compacted_streams(&*log, &accounts, &evt).await;
     meet_the_life_cycle(&*log, &accounts, &evt).await;
+    read_an_erased_stream(&*log, &evt).await;
     honour_each_others_manifest(&*log, &evt).await;
+}
+
+/// evt goes on from rewritten events, without the snapshot that it made.
+async fn read_an_erased_stream<R: photon_evt::Repository>(log: &dyn EventLog, evt: &Evt<R>) {
+    let id = "erased".into();
+    for _ in 0..6 {
+        evt_deposits(evt, "erased", 10).await;
+    }
+    let record = foldstream_log::Erasure::new("erased", jiff::Timestamp::now(), at(6));
+    log.record_erasure(&record).await.unwrap();
+    for old in log.read_all(Read::new("erased")).await.unwrap() {
+        let mut new = old.clone();
+        new.payload = deposit(1).payload;
+        assert!(log.rewrite_event(&old, &new).await.unwrap());
+    }
+    assert!(log.replace_snapshot(&id, 1, None).await.unwrap());
+    for _ in 0..5 {
+        evt_deposits(evt, "erased", 100).await;
+    }
+    assert_eq!(evt.load("erased").await.unwrap().aggregate().cents, 506);
+    assert_same(log, evt, "erased").await;
 }
 
 async fn assert_evt_fails<R: photon_evt::Repository>(evt: &Evt<R>, id: &str) {

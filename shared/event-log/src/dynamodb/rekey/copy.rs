@@ -38,6 +38,8 @@ pub(super) struct Progress {
     pub(super) markers: HashMap<i64, (Option<i64>, Option<i64>)>,
     /// The note of the last command without events, as last read.
     pub(super) last_idle: Option<Item>,
+    /// The record of the stream's erasure, as it was before any event was read.
+    pub(super) erasure: Option<Item>,
     /// What has been read and not written. The last batch goes with the flip.
     pub(super) batch: PendingRows,
     pub(super) rows: u64,
@@ -58,11 +60,17 @@ impl Rekey {
             if let Some(outcome) = self.settled(id, &front).await? {
                 return Ok(outcome);
             }
+            let erasure = self.source.erasure_item(id).await?;
+            if erasure != progress.erasure {
+                // What was read may have been redacted since.
+                (progress, target) = (Progress::default(), None);
+                progress.erasure = erasure;
+            }
             if target.is_none() {
                 if self.has_drifted(id, &front).await? {
                     return Ok(Rekeyed::Conflict(Conflict::HeadDrift));
                 }
-                match self.inspect(id, &front).await? {
+                match self.inspect(id, &front, progress.erasure.is_some()).await? {
                     Ok(found) if self.is_dry || found.is_claimed || self.claim(id).await? => {
                         target = Some(found);
                     }
@@ -123,6 +131,7 @@ impl Rekey {
         &self,
         id: &EntityId,
         source: &Front,
+        is_erased: bool,
     ) -> Result<Result<Target, Conflict>, Error> {
         let front = self.target.front(id, true).await?;
         let is_claimed = match front
@@ -151,9 +160,10 @@ impl Rekey {
             let originals = self.source.counterparts(id, &rows).await?;
             for row in &rows {
                 after = sort_key(row)?;
-                // The original of a copy can have been compacted since.
+                // The original of a copy can have been compacted or redacted since.
                 let is_ours = is_claimed && row.contains_key(COPIED_FROM);
-                if !originals.get(&after).map_or(is_ours, |it| is_same(it, row)) {
+                let is_sound = |it| is_same(it, row) || (is_ours && is_erased);
+                if !originals.get(&after).map_or(is_ours, is_sound) {
                     return Ok(Err(Conflict::RowsDiffer));
                 }
             }
@@ -211,7 +221,7 @@ impl Rekey {
                     progress.first = sk;
                 }
                 progress.last = sk;
-                if !copied.contains_key(&sk) {
+                if !copied.get(&sk).is_some_and(|copy| is_same(copy, &row)) {
                     let mut copy = self.target.adopt(id.as_str(), row);
                     copy.insert(COPIED_FROM.into(), wire::text(self.source.table()));
                     if !self.add(id, copy, progress).await? {

@@ -23,9 +23,7 @@ impl Rekey {
     /// Compares everything before it deletes anything, so that a conflict leaves the stream whole.
     pub(super) async fn delete(&self, id: &EntityId) -> Result<Rekeyed, Error> {
         // A later rekey may have moved it on.
-        let find =
-            async |place: DynamoLog| place.stored_head(id).await.map(|_| place.space.clone());
-        let home = self.target.at(self.target.following(id, find).await?);
+        let home = self.target.locate(id).await?;
         let mut result = self.pass(id, &home, Pass::Compare).await?;
         if !self.is_dry && matches!(result, Ok(1..)) {
             result = self.pass(id, &home, Pass::Delete).await?;
@@ -56,7 +54,9 @@ impl Rekey {
             for row in &rows {
                 after = sort_key(row)?;
                 match copies.get(&after) {
-                    Some(copy) if !is_same(row, copy) => return Ok(Err(Conflict::RowsDiffer)),
+                    Some(copy) if !is_same(row, copy) && !self.is_erased(id, home).await? => {
+                        return Ok(Err(Conflict::RowsDiffer));
+                    }
                     None if !is_expired(row) => uncopied = after,
                     _ => {}
                 }
@@ -83,7 +83,8 @@ impl Rekey {
         let mut rows = Vec::from_iter(self.source.front(id, true).await?.snapshot);
         if let Some(old) = rows.first().filter(|old| !is_expired(old)) {
             let new = home.front(id, true).await?.snapshot;
-            if new.is_none_or(|new| covered(&new) < covered(old)) {
+            let is_behind = new.is_none_or(|new| covered(&new) < covered(old));
+            if is_behind && !self.is_erased(id, home).await? {
                 return Ok(Err(Conflict::RowsDiffer));
             }
         }
@@ -100,6 +101,16 @@ impl Rekey {
             }
             start = next;
         }
+    }
+
+    /// An erasure rewrites only the copies, and then the old rows are the very ones that must go.
+    async fn is_erased(&self, id: &EntityId, home: &DynamoLog) -> Result<bool, Error> {
+        for log in [home, &self.target, &self.source] {
+            if log.erasure_item(id).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// False if a row is no longer as read. The rows come from one query, so their bytes fit.

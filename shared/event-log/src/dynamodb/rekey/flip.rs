@@ -38,6 +38,10 @@ impl Rekey {
         let mut actions = self.event_guards(id, last, progress)?;
         let event_guards = actions.len();
         actions.extend(self.marker_guards(id, progress)?);
+        actions.push(self.source.check_action(
+            self.source.erasure_key(id),
+            Condition::as_read(progress.erasure.as_ref()),
+        )?);
         actions.extend(self.handover(id, head, snapshot)?);
         actions.extend(self.puts(&progress.batch)?);
 

@@ -21,7 +21,7 @@
 mod copy;
 mod delete;
 mod flip;
-mod rows;
+pub(super) mod rows;
 
 use std::fmt;
 use std::sync::Arc;

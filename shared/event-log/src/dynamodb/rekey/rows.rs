@@ -28,7 +28,7 @@ pub(super) fn is_same(a: &Item, b: &Item) -> bool {
     has_all(a, b) && has_all(b, a)
 }
 
-pub(super) struct Condition {
+pub(in crate::dynamodb) struct Condition {
     expression: String,
     names: Option<HashMap<String, String>>,
     values: Option<Item>,
@@ -36,7 +36,7 @@ pub(super) struct Condition {
 
 impl Condition {
     /// That the item is still absent, or still has each of these attributes.
-    pub(super) fn as_read(item: Option<&Item>) -> Self {
+    pub(in crate::dynamodb) fn as_read(item: Option<&Item>) -> Self {
         let Some(item) = item else {
             return Self {
                 expression: "attribute_not_exists(pk)".into(),
@@ -60,7 +60,7 @@ impl Condition {
 
 impl DynamoLog {
     /// The key in this space of a row in the partition `name`.
-    pub(super) fn key(&self, name: &str, sk: i64) -> Item {
+    pub(in crate::dynamodb) fn key(&self, name: &str, sk: i64) -> Item {
         wire::key(&self.space.pk(name), sk)
     }
 
@@ -71,7 +71,7 @@ impl DynamoLog {
         item
     }
 
-    pub(super) fn put_action(
+    pub(in crate::dynamodb) fn put_action(
         &self,
         item: Item,
         when: Option<Condition>,
@@ -101,7 +101,10 @@ impl DynamoLog {
         Ok(TransactWriteItem::builder().condition_check(check).build())
     }
 
-    pub(super) fn delete_action(&self, item: &Item) -> Result<TransactWriteItem, Error> {
+    pub(in crate::dynamodb) fn delete_action(
+        &self,
+        item: &Item,
+    ) -> Result<TransactWriteItem, Error> {
         let key = item
             .iter()
             .filter(|(name, _)| matches!(name.as_str(), "pk" | "sk"));
@@ -119,7 +122,7 @@ impl DynamoLog {
     }
 
     /// Sends a transaction that is harmless to repeat. `Some` has the codes if it lost a race.
-    pub(super) async fn race(
+    pub(in crate::dynamodb) async fn race(
         &self,
         doing: &str,
         actions: Vec<TransactWriteItem>,

@@ -6,6 +6,7 @@ mod commands;
 mod commits;
 mod compaction;
 mod damage;
+mod erasure;
 mod extras;
 mod index;
 mod packing;

@@ -2,6 +2,7 @@
 
 mod compaction;
 mod conflicts;
+mod erasure;
 mod following;
 mod seeded;
 
