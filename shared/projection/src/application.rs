@@ -7,6 +7,7 @@ use foldstream_log::{Event, Upcasters};
 use foldstream_messaging::EventFilter;
 
 use crate::definition::Definition;
+use crate::erase::Redaction;
 use crate::outbox::HandlerKind;
 use crate::react::{Aggregates, serve::Served};
 use crate::{Consumer, Destination, Effect, Error, Projection, Risk, Settings};
@@ -40,6 +41,8 @@ pub struct Application {
     pub(crate) shared_as: Option<String>,
     pub(crate) aggregates: Aggregates,
     pub(crate) served: Served,
+    /// By entity type.
+    pub(crate) redactions: BTreeMap<&'static str, Arc<Redaction>>,
     local_settings: BTreeMap<String, String>,
     pub(crate) watcher: Option<Arc<Watch>>,
 }

@@ -31,6 +31,8 @@ use crate::{Application, Consumer, Destination, Error, ErrorKind, RowId, Setting
 /// | repair one stream or row | [`catch_up`](Self::catch_up), [`rebuild`](Self::rebuild) |
 /// | backfill or republish | [`start_job`](Self::start_job), then [`run_segment`](Self::run_segment) for each segment; [`job_state`](Self::job_state) |
 /// | check rows against the log | [`verify`](Self::verify), [`lag`](Self::lag) |
+/// | see how a row came to be | [`explain`](Self::explain), [`streams_of`](Self::streams_of) |
+/// | erase personal data | [`check_erase`](Self::check_erase), [`erase`](Self::erase), [`erasures`](Self::erasures) |
 /// | go on after the log was restored | [`rewound`](Self::rewound), [`rewind`](Self::rewind) |
 /// | remove an old version | [`check_drop`](Self::check_drop), [`drop_version`](Self::drop_version) |
 pub struct Engine {

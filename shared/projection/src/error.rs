@@ -28,6 +28,8 @@ pub enum ErrorKind {
     OutOfTime,
     /// The catalog shows that this build is not the one that may do this.
     WrongBuild,
+    /// A stream's personal data cannot be erased, or not all of it.
+    Unerasable,
 }
 
 /// An error, with its cause kept.

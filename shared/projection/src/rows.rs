@@ -1,11 +1,13 @@
 //! Reading rows.
 
 use std::marker::PhantomData;
+use std::num::NonZeroU8;
 use std::sync::Arc;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use foldstream_log::Position;
+use foldstream_log::{Position, Segment};
+use futures::stream::{self, BoxStream, StreamExt};
 use jiff::Timestamp;
 
 use crate::definition::{Definition, typed};
@@ -14,8 +16,11 @@ use crate::follower::Follower;
 use crate::format::row::{self, Row};
 use crate::format::{Fields, keys};
 use crate::store::reads::Reader;
-use crate::store::{Item, Query, Range, ViewStore};
+use crate::store::{Item, Query, Range, Scan, ViewStore};
 use crate::{Application, Consumer, Engine, Error, ErrorKind, Projection, Settings};
+
+/// A page also ends at 1 MB.
+const ITEMS_PER_PAGE: usize = 1_000;
 
 /// A row, with what the engine knows about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -203,6 +208,59 @@ impl<R: Clone + 'static> Rows<R> {
         let pass = Follower::new(engine).pass(self.definition.consumer());
         let fold = Fold::new(&pass, &self.definition);
         stored(fold.row_at(key, position).await?)
+    }
+
+    /// Every row, in no stated order, by scanning the table in this many `segments` at once. It holds
+    /// a page for each. The scan reads and pays for the other projections' items too.
+    ///
+    /// A row that no longer decodes is an [`InvalidItem`](ErrorKind::InvalidItem) error, and the
+    /// list goes on. Any other error ends its segment. See also [`is_adopted`](Self::is_adopted).
+    pub fn all(&self, segments: NonZeroU8) -> BoxStream<'_, Result<Stored<R>, Error>>
+    where
+        R: Send,
+    {
+        let total = u32::from(segments.get());
+        let segments = (0..total).flat_map(|index| Segment::new(index, total));
+        let pages = stream::select_all(segments.map(|segment| self.pages(segment)));
+        let read = |item: Item| {
+            let (key, location) = row::identify(&self.definition, &item)?;
+            stored(Row::decode(&self.definition, key, location, Some(item))).transpose()
+        };
+        let rows = pages.flat_map(move |page| {
+            stream::iter(match page {
+                Ok(items) => items.into_iter().filter_map(read).collect(),
+                Err(error) => vec![Err(error)],
+            })
+        });
+        rows.boxed()
+    }
+
+    /// Whether the rows lie where another program had them. Those that the engine has not written
+    /// yet do not say whose they are, so [`all`](Self::all) lacks them.
+    pub fn is_adopted(&self) -> bool {
+        self.definition.adoption.is_some()
+    }
+
+    fn pages(&self, segment: Segment) -> BoxStream<'_, Result<Vec<Item>, Error>> {
+        let first = Scan {
+            table: self
+                .definition
+                .adoption
+                .as_ref()
+                .and_then(|it| it.table.clone()),
+            ..Scan::new(ITEMS_PER_PAGE)
+        };
+        let page = move |scan: Option<Scan>| async move {
+            let Some(scan) = scan else { return Ok(None) };
+            let request = || self.views.scan_segment(scan.clone(), segment);
+            let page = Settings::default().conflicts.persist(request).await?;
+            let next = page.cursor.map(|cursor| Scan {
+                cursor: Some(cursor),
+                ..scan
+            });
+            Ok(Some((page.items, next)))
+        };
+        stream::try_unfold(Some(first), page).boxed()
     }
 
     /// Reads a page of an index, which may lag behind the rows.

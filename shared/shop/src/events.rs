@@ -121,6 +121,27 @@ impl DomainEvent for LoyaltyEvent {
     const ENTITY_TYPE: &'static str = "loyalty";
 }
 
+/// What happens to a customer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum CustomerEvent {
+    /// They gave their details, or new ones.
+    #[serde(rename = "customer:registered")]
+    Registered {
+        /// Personal.
+        name: String,
+        /// Personal.
+        email: String,
+    },
+    /// They asked to be forgotten. This removes their row; `erase` takes their details out of the log.
+    #[serde(rename = "customer:erased")]
+    Erased,
+}
+
+impl DomainEvent for CustomerEvent {
+    const ENTITY_TYPE: &'static str = "customer";
+}
+
 /// `total + count * each`. A release build would wrap around silently; this parks the stream instead.
 pub(crate) fn add(total: i64, count: i64, each: i64) -> Result<i64, BoxError> {
     let sum = count

@@ -1,4 +1,4 @@
-//! The example application: a shop's orders, payments, parcels and invoices, and five read models of them.
+//! The example application: a shop's orders, payments, parcels, invoices and customers, and six read models of them.
 //!
 //! | Projection | Shows |
 //! | --- | --- |
@@ -6,6 +6,7 @@
 //! | [`order_balance`] | two sources for one row |
 //! | [`parcel_position`] | a `latest` source |
 //! | [`open_invoices`] | a timer, processes, commands over HTTP |
+//! | [`customers`] | personal data, and its erasure |
 //! | [`product_sales`] | many streams to one row, fed from a queue |
 //!
 //! ```
@@ -19,6 +20,7 @@
 //!     .then_no_row("order-1");
 //! ```
 
+mod customers;
 mod events;
 mod invoice;
 mod open_invoices;
@@ -30,7 +32,10 @@ mod product_sales;
 
 use foldstream_projection::declare::{Application, Destination};
 
-pub use events::{InvoiceEvent, LoyaltyEvent, OrderEvent, ParcelEvent, PaymentEvent};
+pub use customers::{Customer, customers};
+pub use events::{
+    CustomerEvent, InvoiceEvent, LoyaltyEvent, OrderEvent, ParcelEvent, PaymentEvent,
+};
 pub use invoice::{Invoice, InvoiceCommand, InvoiceRejection};
 pub use open_invoices::{OpenInvoice, open_invoices};
 pub use open_orders::{OpenOrder, OrderEffect, open_orders};
@@ -49,7 +54,9 @@ pub fn application() -> Application {
         .projector(order_balance())
         .projector(parcel_position())
         .projector(open_invoices())
+        .projector(customers())
         .subscriber(product_sales())
+        .redact(customers::redact)
         .destination(EFFECTS, Destination::queue("EFFECTS_QUEUE_URL"))
         .destination(open_invoices::MARK_OVERDUE, open_invoices::mark_overdue())
         .destination(open_invoices::EARN_POINTS, open_invoices::earn_points())

@@ -17,6 +17,10 @@ pub struct Row {
     /// The application's attributes as a JSON object, sorted by name, or `None` for a tombstone.
     /// It is text so that numbers keep their digits.
     pub json: Option<String>,
+    /// In a [`Happening`](super::Happening), the same before the change.
+    pub before: Option<String>,
+    /// In a happening, the streams whose checkpoints moved with it.
+    pub streams: Vec<String>,
 }
 
 pub(super) async fn scan(client: &Client) -> Result<Vec<Row>, Error> {
@@ -39,5 +43,10 @@ pub(super) fn row(item: serde_dynamo::Item) -> Option<Row> {
     let is_own = |name: &str| !name.starts_with('_') && name != "pk" && name != "sk";
     let own = item.iter().filter(|(name, _)| is_own(name));
     let json = (!item.contains_key("_removed")).then(|| to_json(own));
-    (text("sk")? == "row").then_some(Row { id, json })
+    (text("sk")? == "row").then_some(Row {
+        id,
+        json,
+        before: None,
+        streams: Vec::new(),
+    })
 }

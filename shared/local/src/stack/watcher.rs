@@ -108,7 +108,10 @@ impl Watcher {
         let mut found: Vec<_> = new(&arn("sns", resources::TOPIC))
             .map(Happening::Envelope)
             .collect();
-        found.extend(self.views.take_records()?.iter().filter_map(change));
+        let records = self.views.take_records()?;
+        found.extend(
+            (0..records.len()).filter_map(|place| change(&records[place], &records[..place])),
+        );
         for (name, place) in stack.destinations() {
             found.extend(new(place).map(|effect| Happening::Effect(name.into(), effect)));
         }
@@ -135,14 +138,46 @@ pub(super) fn event_in(record: &Value) -> Option<Event> {
 }
 
 /// What a record of the views table's stream means, if more than bookkeeping.
-fn change(record: &Value) -> Option<Happening> {
+fn change(record: &Value, earlier: &[Value]) -> Option<Happening> {
     let [old, new] = ["OldImage", "NewImage"].map(|image| &record["dynamodb"][image]);
     if record["dynamodb"]["Keys"]["sk"]["S"] == "note" {
         return note(old, new);
     }
     let row = |image: &Value| rows::row(serde_json::from_value(image.clone()).ok()?);
     let (before, after) = (row(old).and_then(|row| row.json), row(new)?);
-    (before != after.json).then_some(Happening::Row(after))
+    let streams = match new["_checkpoints"]["M"].as_object() {
+        Some(listed) => {
+            let moved = listed
+                .iter()
+                .filter(|(stream, at)| old["_checkpoints"]["M"][stream] != **at);
+            moved.map(|(stream, _)| stream.clone()).collect()
+        }
+        None => last_checkpoints(&after, earlier),
+    };
+    (before != after.json).then_some(Happening::Row(Row {
+        before,
+        streams,
+        ..after
+    }))
+}
+
+/// A step with per-stream checkpoints writes those first, and then its rows.
+fn last_checkpoints(row: &Row, earlier: &[Value]) -> Vec<String> {
+    let prefix = format!("stream#{}#{}#", row.id.projection, row.id.version);
+    let stream = |record: &Value| {
+        let image = &record["dynamodb"]["NewImage"];
+        let is_its =
+            image["sk"]["S"] == "checkpoint" && image["pk"]["S"].as_str()?.starts_with(&prefix);
+        image["_stream"]["S"]
+            .as_str()
+            .filter(|_| is_its)
+            .map(String::from)
+    };
+    let newest_first = earlier.iter().rev().map(stream);
+    newest_first
+        .skip_while(Option::is_none)
+        .map_while(|it| it)
+        .collect()
 }
 
 fn note(old: &Value, new: &Value) -> Option<Happening> {

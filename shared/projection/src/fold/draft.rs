@@ -14,10 +14,19 @@ use crate::reason::Brief;
 use crate::{Effect, RowOutcome, user_code};
 
 /// An effect's destination and body.
-pub(super) type Routed = (String, String);
+pub(crate) type Routed = (String, String);
 
 /// What user code made of a row and an event.
 pub(super) type Evolved = (Verdict<Value>, Vec<Routed>);
+
+/// What a row made of an event.
+pub(crate) enum Taken {
+    Accepted(Vec<Routed>),
+    Rejected(String),
+}
+
+/// A fold that never stores its row copies it after this many events, and can let go of them.
+const MAX_UNSAVED: usize = 100;
 
 pub(crate) struct Draft {
     pub(crate) row: Row,
@@ -64,6 +73,14 @@ impl Draft {
             .set_value(value, event.event.time().unwrap_or(rules.now));
         self.row.follow_timers(rules.definition, Some(&event.event));
         self.unsaved.push(Arc::clone(event));
+    }
+
+    /// Keeps a long fold from holding all its events.
+    pub(super) fn save_if_due(&mut self) {
+        if self.unsaved.len() >= MAX_UNSAVED {
+            self.saved = self.row.value.clone();
+            self.unsaved.clear();
+        }
     }
 
     /// Makes the row what it was before [`evolve`](Self::evolve). No event is folded again twice.

@@ -17,7 +17,7 @@ use std::sync::Mutex;
 
 use jiff::Timestamp;
 
-pub(crate) use self::draft::Draft;
+pub(crate) use self::draft::{Draft, Taken};
 pub(crate) use self::fire::{CaughtUp, streams_of};
 use crate::Destination;
 use crate::catalog::{self, Fact, Permit};

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
-use foldstream_log::{EntityId, Position, Sequence};
+use foldstream_log::{EntityId, ErrorKind as LogErrorKind, Position, Sequence};
 
 use super::input::{Input, InputEvents};
 use super::step::{RowsByKey, Step, check_attributes};
 use super::work::Attempt;
-use super::{Draft, Fold, Rebuild};
+use super::{Draft, Fold, Rebuild, Taken};
 use crate::catalog::Acceptance;
 use crate::definition::Verdict;
 use crate::format::checkpoint::Checkpoint;
@@ -90,6 +90,16 @@ impl Fold<'_> {
                 true => return Ok(true),
                 false => backoff.lost("the row").await?,
             }
+            let application = self.pass.engine.application();
+            if self
+                .definition
+                .sources
+                .iter()
+                .any(|it| application.redacts(it.entity_type))
+            {
+                // The winner may have been an erasure, and then the events are not as they were read.
+                self.pass.history.forget_read();
+            }
         }
     }
 
@@ -149,7 +159,8 @@ impl Fold<'_> {
         }
     }
 
-    /// What `read` would be if its streams were folded from their start.
+    /// What `read` would be if its streams were folded from their start. A deleted stream gives it
+    /// nothing, and keeps its checkpoint, so that no late delivery brings the row back.
     pub(crate) async fn refold_all(&self, read: &Row) -> Result<Row, Error> {
         let mut streams = BTreeMap::new();
         for (stream, checkpoint) in read
@@ -157,11 +168,15 @@ impl Fold<'_> {
             .iter()
             .filter(|(_, checkpoint)| **checkpoint > Sequence::ZERO)
         {
-            streams.extend(
-                self.source_at(stream, *checkpoint)
-                    .await?
-                    .map(|source| ((source, stream), *checkpoint)),
-            );
+            let source = match self.source_at(stream, *checkpoint).await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unfoldable && self.is_deleted(stream).await? =>
+                {
+                    None
+                }
+                source => source?,
+            };
+            streams.extend(source.map(|source| ((source, stream), *checkpoint)));
         }
         // The streams are known to the row already, so none of them is refused or counted anew.
         let checkpoints = read
@@ -188,19 +203,38 @@ impl Fold<'_> {
         })
     }
 
-    /// Applies one event to a row in memory, leaving checkpoints and effects aside.
-    pub(crate) fn evolve(&self, draft: &mut Draft, event: &Arc<SharedEvent>) -> Result<(), String> {
+    /// Applies one event to a row in memory, and stores neither a checkpoint nor its effects.
+    pub(crate) fn evolve(
+        &self,
+        draft: &mut Draft,
+        event: &Arc<SharedEvent>,
+    ) -> Result<Taken, String> {
         let rules = self.rules(Scope::Streams);
-        match draft
+        draft.save_if_due();
+        let (verdict, effects) = draft
             .evolve(&rules, event)
-            .inspect_err(|_| draft.undo(&rules))?
-            .0
-        {
+            .inspect_err(|_| draft.undo(&rules))?;
+        match verdict {
             Verdict::Put(value) => draft.accept(&rules, Some(value), event),
             Verdict::Remove => draft.accept(&rules, None, event),
-            Verdict::Reject(_) => draft.undo(&rules),
+            Verdict::Reject(reason) => {
+                draft.undo(&rules);
+                return Ok(Taken::Rejected(reason));
+            }
         }
-        Ok(())
+        Ok(Taken::Accepted(effects))
+    }
+
+    /// Whether nothing is left of the stream, as when its items were deleted by hand. A compacted
+    /// one has a snapshot.
+    pub(crate) async fn is_deleted(&self, stream: &EntityId) -> Result<bool, Error> {
+        let log = self.pass.engine.log();
+        let has_events = match log.read_page(stream, Sequence::ZERO, None, 1).await {
+            Ok(page) => !page.events.is_empty(),
+            Err(error) if error.kind() == LogErrorKind::InvalidRecord => true,
+            Err(error) => return Err(error.into()),
+        };
+        Ok(!has_events && log.read_snapshot(stream).await?.is_none())
     }
 
     /// The source that takes this stream, judged by its event at `sequence` or the nearest before it.

@@ -14,18 +14,23 @@ use crate::pass::{History, Pass, SharedEvent};
 use crate::{Consumer, Engine, Error, Feed, Report};
 
 struct Delivery {
-    /// The event at each place of the batch; `None` for one that is not valid.
-    places: Vec<Option<Arc<SharedEvent>>>,
+    /// The event at each place of the batch, or why it cannot be handled.
+    places: Vec<Result<Arc<SharedEvent>, Error>>,
     /// The distinct events. Streams are in the order of their first records, since a shard moves on
     /// only over the records before the first unfinished one.
     events: Vec<Arc<SharedEvent>>,
 }
 
 impl Delivery {
-    fn new(batch: Vec<Event>, history: &History<'_>) -> Self {
-        let admit = |event: Event| {
-            let is_valid = event.sequence > Sequence::ZERO && event.entity_id.validate().is_ok();
-            is_valid.then(|| history.deliver(event))
+    fn new(batch: Vec<Result<Event, Error>>, history: &History<'_>) -> Self {
+        let admit = |event: Result<Event, Error>| {
+            let event = event?;
+            match event.sequence > Sequence::ZERO && event.entity_id.validate().is_ok() {
+                true => Ok(history.deliver(event)),
+                false => Err(Error::invalid(
+                    "an event needs a valid entity id and a sequence from 1",
+                )),
+            }
         };
         let places: Vec<_> = batch.into_iter().map(admit).collect();
         let (mut ranks, mut events) = (BTreeMap::new(), BTreeMap::new());
@@ -71,14 +76,13 @@ impl Delivery {
     fn report(&self, follower: &Follower<'_>, passes: Vec<&Pass<'_>>) -> Report {
         let mut report = Report::default();
         for (place, event) in self.places.iter().enumerate() {
-            if event.is_none() {
-                let message = "an event needs a valid entity id and a sequence from 1";
-                report.error(Error::invalid(message));
+            if let Err(error) = event {
+                report.error(error.clone());
             }
             let is_done = |event: &Arc<SharedEvent>| {
                 passes.iter().all(|it| it.may_acknowledge(event.stream()))
             };
-            if !event.as_ref().is_some_and(is_done) {
+            if !event.as_ref().is_ok_and(is_done) {
                 report.unfinished.push(place);
             }
         }
@@ -109,6 +113,7 @@ impl Engine {
             .projections()
             .filter(|(by, _)| *by == feed);
         let consumers = follower.follow_all(fed.map(|(_, consumer)| consumer));
+        let events = self.without_erased_data(events, deadline).boxed().await;
         let delivery = Delivery::new(events, &follower.upcast);
         self.catalog.take_as_deployed();
         let run = delivery.run(&consumers, deadline);
@@ -155,6 +160,7 @@ impl Engine {
     ) -> Report {
         let follower = Follower::new(self);
         let consumers = follower.follow_all(self.ordered.iter().map(|sink| sink.consumer()));
+        let events = self.without_erased_data(events, deadline).boxed().await;
         let delivery = Delivery::new(events, &follower.as_stored);
         // A whole batch may need notes, which takes longer than winding down.
         let for_notes = deadline.saturating_duration_since(Instant::now()) / 4;

@@ -4,6 +4,7 @@
 pub(crate) mod audit;
 pub(crate) mod catalog;
 pub(crate) mod checkpoint;
+pub(crate) mod erasure;
 pub(crate) mod job;
 pub(crate) mod keys;
 pub(crate) mod marks;

@@ -19,6 +19,7 @@ const CLAIM: &str = "_claim";
 const ATTEMPTS: &str = "_attempts";
 const REASON: &str = "_reason";
 const HELD: &str = "_held";
+const SKIPPED: &str = "skipped#";
 /// With this much in it, a head still takes one read unit.
 const MAX_HELD_BYTES: usize = 3_500;
 /// With more effects than this a row's next step is likely to follow, and would race with its drainer.
@@ -340,9 +341,17 @@ impl Outbox {
     /// Keeps a skipped effect for the record, out of the way of the drain.
     pub(crate) fn keep_skipped(&self, effect: &Effect) -> Write {
         Write::new(
-            self.key(format!("skipped#{:019}", effect.position)),
+            self.key(format!("{SKIPPED}{:019}", effect.position)),
             Action::Put(encode(effect)),
         )
+    }
+
+    /// The copies of the skipped effects.
+    pub(crate) fn skipped(&self) -> Query {
+        Query {
+            range: Range::Prefix(SKIPPED.to_owned()),
+            ..self.unsent(0)
+        }
     }
 }
 

@@ -121,6 +121,8 @@ pub(super) struct Verifier<'a> {
     pub(super) engine: &'a Engine,
     pub(super) definition: &'a Definition,
     options: Verification,
+    /// The keys of the rows to check, in place of a sample.
+    pub(super) only: Option<BTreeSet<String>>,
     salt: String,
     notify: &'a (dyn Fn(Notice) + Sync),
     verified: Mutex<Verified>,
@@ -150,30 +152,69 @@ impl Engine {
             return Err(Error::invalid(message));
         }
         let definition = self.application().definition(consumer)?;
-        let (verified, reported) = Default::default();
-        let verifier = Verifier {
-            engine: self,
-            definition,
-            options,
-            salt: fastrand::u64(..).to_string(),
-            notify,
-            verified,
-            reported,
-        };
+        let verifier = Verifier::new(self, definition, options, notify);
         match definition.placement {
             Placement::InRow => {
                 verifier.compare_stored_rows().await?;
                 verifier.walk_log(None).await?;
             }
-            Placement::PerStream => verifier.compare_with_streams().await?,
+            Placement::PerStream => drop(verifier.compare_with_streams().await?),
         }
         let verified = *lock(&verifier.verified);
         Ok(verified)
     }
+
+    /// Compares some rows of a version with per-stream checkpoints with the whole log. Gives the keys
+    /// of those that differ, and of those that never held still.
+    pub(crate) async fn compare_some_rows(
+        &self,
+        consumer: &Consumer,
+        keys: BTreeSet<String>,
+    ) -> Result<(BTreeSet<String>, BTreeSet<String>), Error> {
+        let options = Verification {
+            grace: Duration::ZERO,
+            ..Verification::default()
+        };
+        let verifier = Verifier {
+            only: Some(keys),
+            ..Verifier::new(
+                self,
+                self.application().definition(consumer)?,
+                options,
+                &|_| {},
+            )
+        };
+        let busy = verifier.compare_with_streams().await?;
+        let findings = std::mem::take(&mut *lock(&verifier.reported)).into_iter();
+        let wrong = findings.filter(|(kind, _)| *kind != FindingKind::Behind);
+        Ok((wrong.filter_map(|(_, (row, _))| row).collect(), busy))
+    }
 }
 
-impl Verifier<'_> {
+impl<'a> Verifier<'a> {
+    fn new(
+        engine: &'a Engine,
+        definition: &'a Definition,
+        options: Verification,
+        notify: &'a (dyn Fn(Notice) + Sync),
+    ) -> Self {
+        let (only, verified, reported) = Default::default();
+        Self {
+            engine,
+            definition,
+            options,
+            only,
+            salt: fastrand::u64(..).to_string(),
+            notify,
+            verified,
+            reported,
+        }
+    }
+
     pub(super) fn is_sampled(&self, name: &str) -> bool {
+        if let Some(only) = &self.only {
+            return only.contains(name);
+        }
         let [a, b, c, d, ..] = keys::digest(&[&self.salt, name]);
         f64::from(u32::from_be_bytes([a, b, c, d])) <= self.options.sample * f64::from(u32::MAX)
     }
@@ -244,29 +285,24 @@ impl Verifier<'_> {
     }
 
     async fn compare_row(&self, fold: &Fold<'_>, stored: &Row) -> Result<(), Error> {
-        let fault = match fold.refold_all(stored).await {
+        let mut fault = match fold.refold_all(stored).await {
             Ok(fresh) => difference(self.definition, stored, &fresh),
             Err(error) if error.kind() == ErrorKind::Unfoldable => {
-                Some(self.explain(stored, &error).await?)
+                Some((FindingKind::Unfoldable, error.to_string()))
             }
             Err(error) => return Err(error),
         };
+        for stream in stored.checkpoints.keys() {
+            if fault.is_some() && fold.is_deleted(stream).await? {
+                let detail = format!("the log has no stream {:?}", stream.as_str());
+                fault = Some((FindingKind::Extra, detail));
+                break;
+            }
+        }
         if let Some(fault) = fault {
             self.report(Finding::of_row(stored.key.clone(), fault));
         }
         Ok(())
-    }
-
-    async fn explain(&self, stored: &Row, error: &Error) -> Result<(FindingKind, String), Error> {
-        for stream in stored.checkpoints.keys() {
-            if self.engine.log().head(stream).await? == Sequence::ZERO {
-                return Ok((
-                    FindingKind::Extra,
-                    format!("the log has no stream {:?}", stream.as_str()),
-                ));
-            }
-        }
-        Ok((FindingKind::Unfoldable, error.to_string()))
     }
 
     /// Reads the log's streams to their heads, and reports the events that their rows do not get
@@ -409,7 +445,7 @@ impl Verifier<'_> {
 
 /// How a stored row departs from its refold. Both go through the row's type, so the way DynamoDB
 /// spells a number makes no difference. Index keys and shaped attributes are compared as stored.
-pub(super) fn difference(
+pub(crate) fn difference(
     definition: &Definition,
     stored: &Row,
     fresh: &Row,

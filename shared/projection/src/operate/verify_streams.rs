@@ -4,7 +4,7 @@
 //! a walk over all checkpoints, it holds exactly the events that those checkpoints covered. Rows
 //! that changed meanwhile get further walks, each of which reads only the events since the last.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldstream_log::{EntityId, Sequence};
@@ -14,7 +14,7 @@ use super::verify::{Verifier, difference};
 use crate::Error;
 use crate::fold::{Draft, Fold};
 use crate::follower::Follower;
-use crate::format::row::Row;
+use crate::format::row::{self, Row};
 use crate::pass::{Lane, Pass, SharedEvent};
 use crate::store::Key;
 
@@ -111,9 +111,17 @@ impl Doubt {
 }
 
 impl Verifier<'_> {
-    pub(super) async fn compare_with_streams(&self) -> Result<(), Error> {
+    /// Gives the keys of the busy rows.
+    pub(super) async fn compare_with_streams(&self) -> Result<BTreeSet<String>, Error> {
         let mut doubts = BTreeMap::new();
-        let mut scan = self.scan();
+        for key in self.only.iter().flatten() {
+            let location = row::locate(self.definition, key).map_err(Error::invalid)?;
+            doubts.insert(
+                key.clone(),
+                Doubt::about(&Row::absent(key.clone(), location), None),
+            );
+        }
+        let mut scan = self.scan().filter(|_| self.only.is_none());
         while let Some(rows) = self.scan_rows(&mut scan).await? {
             for row in rows {
                 doubts.insert(row.key.clone(), Doubt::about(&row, row.revision));
@@ -132,7 +140,7 @@ impl Verifier<'_> {
             doubts = self.judge(doubts, &refolded).await?;
         }
         self.count(|verified| verified.busy = doubts.len() as u64);
-        Ok(())
+        Ok(doubts.into_keys().collect())
     }
 
     /// Compares the rows with the refold, and gives those that need another walk.

@@ -161,6 +161,15 @@ impl<'a> History<'a> {
         result
     }
 
+    /// Lets go of all that was read from the log.
+    pub(crate) fn forget_read(&self) {
+        let mut kept = lock(&self.kept);
+        for event in std::mem::take(&mut kept.read) {
+            kept.forget(&event, |known| &mut known.read);
+        }
+        kept.bytes = 0;
+    }
+
     /// The delivered event at this place.
     pub(crate) fn delivered(
         &self,

@@ -11,6 +11,7 @@ use aws_sdk_dynamodb::types::{
     AttributeValue as SdkValue, Delete, DeleteRequest, Get, KeysAndAttributes, Put, ReturnValue,
     TransactGetItem, TransactWriteItem, Update, WriteRequest,
 };
+use foldstream_log::Segment;
 use foldstream_log::failure::dynamodb::{Code, FailedCall};
 
 use super::expression::Placeholders;
@@ -324,8 +325,16 @@ impl ViewStore for DynamoViews {
     }
 
     async fn scan(&self, scan: Scan) -> Result<Page, Error> {
+        self.scan_segment(scan, Segment::ALL).await
+    }
+
+    async fn scan_segment(&self, scan: Scan, segment: Segment) -> Result<Page, Error> {
         let table = self.table(&scan.table);
-        let request = self.client.scan().table_name(table).consistent_read(true);
+        let mut request = self.client.scan().table_name(table).consistent_read(true);
+        if segment != Segment::ALL {
+            let (index, total) = (segment.index().cast_signed(), segment.total().cast_signed());
+            request = request.segment(index).total_segments(total);
+        }
         let request = request
             .limit(i32::try_from(scan.limit).unwrap_or(i32::MAX))
             .set_exclusive_start_key(scan.cursor.map(to_sdk));

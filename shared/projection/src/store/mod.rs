@@ -19,6 +19,7 @@ mod request;
 mod schema;
 
 use async_trait::async_trait;
+use foldstream_log::Segment;
 
 #[cfg(feature = "dynamodb")]
 pub use dynamo::DynamoViews;
@@ -70,4 +71,13 @@ pub trait ViewStore: Send + Sync {
 
     /// Reads a page of a whole table, strongly consistently and in no stated order.
     async fn scan(&self, scan: Scan) -> Result<Page, Error>;
+
+    /// As [`scan`](Self::scan), for one of several parts that can be read at once. By default the
+    /// first part is the whole table, so a store that wraps another should forward this.
+    async fn scan_segment(&self, scan: Scan, segment: Segment) -> Result<Page, Error> {
+        match segment.index() {
+            0 => self.scan(scan).await,
+            _ => Ok(Page::default()),
+        }
+    }
 }

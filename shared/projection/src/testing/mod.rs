@@ -38,12 +38,14 @@ mod aggregate;
 mod bench;
 mod change;
 mod delivery;
+mod erasure;
 mod events;
 mod scenario;
 
 pub use aggregate::{Decision, Given};
 pub use change::{UnsafeChange, check_change};
 pub use delivery::Divergence;
+pub use erasure::{NotErased, check_erasure};
 pub use events::Events;
 #[doc(hidden)]
 pub use scenario::Folded as Outcome;

@@ -289,3 +289,32 @@ fn the_kit_fails_a_wrong_decision() {
         .when(&OrderCommand::Cancel)
         .then(&[OrderEvent::Cancelled]);
 }
+
+#[test]
+fn a_customer_is_listed_until_erased_and_the_redaction_leaves_nothing() {
+    let (name, email) = ("Ada Lovelace".to_owned(), "ada@example.com".to_owned());
+    let registered = || {
+        Events::of(
+            "c-1",
+            &[CustomerEvent::Registered {
+                name: name.clone(),
+                email: email.clone(),
+            }],
+        )
+    };
+    let row = Customer {
+        customer_id: "c-1".into(),
+        name: name.clone(),
+        email: email.clone(),
+    };
+    Scenario::new(customers())
+        .when(registered())
+        .then_row("c-1", &row);
+    Scenario::new(customers())
+        .given(registered())
+        .when(Events::of("c-1", &[CustomerEvent::Erased]))
+        .then_no_row("c-1");
+    for text in [&name, &email] {
+        foldstream_projection::testing::check_erasure(&application(), registered(), text).unwrap();
+    }
+}

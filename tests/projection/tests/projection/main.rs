@@ -9,6 +9,8 @@ mod damage;
 mod declarations;
 mod decoding;
 mod dispatch;
+mod erasing;
+mod explaining;
 mod faults;
 mod folding;
 mod format;

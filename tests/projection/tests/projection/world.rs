@@ -109,6 +109,7 @@ pub struct World {
     pub memory_log: MemoryLog,
     pub views: Arc<dyn ViewStore>,
     pub bug: Bug,
+    pub is_dynamo: bool,
     now: Arc<Mutex<Timestamp>>,
     sent: Arc<Mutex<Vec<Effect>>>,
 }
@@ -123,6 +124,7 @@ impl World {
             memory_log,
             views: Arc::new(MemoryViews::new()),
             bug: Bug::default(),
+            is_dynamo: false,
             now: Arc::new(Mutex::new(now)),
             sent: Arc::default(),
         }
@@ -133,7 +135,7 @@ impl World {
         let log = DynamoLog::new(world.services.dynamodb(), EVENTS);
         log.create_table().await.unwrap();
         log.initialize().await.unwrap();
-        world.log = Arc::new(log);
+        (world.log, world.is_dynamo) = (Arc::new(log), true);
         world.views = Arc::new(world.create_table(VIEWS).await);
         world
     }

@@ -60,6 +60,7 @@ const MARKS: &[&str] = &[
     "republished",
     "reply lost",
     "request landed late",
+    "row explained",
     "row rebuilt",
     "shared group",
     "skipped",

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use foldstream_lambda::{Backfill, Outbox, Projector, Publisher};
-use foldstream_log::{EntityId, Position};
+use foldstream_log::{EntityId, Position, attributes};
 use foldstream_messaging::Sink;
+use foldstream_projection::operate::{Agreement, Fate, Inquiry, Telling};
 use foldstream_projection::{Consumer, Engine, Feed, Note, RowId, Rows, Span};
 use futures::future::join_all;
 use futures::{TryStreamExt, join};
@@ -54,6 +55,7 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Result<Marks, String> {
         run.heal().await;
         run.republish().await;
         run.replay().await;
+        run.explain().await;
         run.world.verdict()
     })
 }
@@ -473,5 +475,52 @@ impl Run {
             format!("{} were sent again", sends() - sent)
         });
         self.check_all();
+    }
+
+    /// The last state that `explain` tells is the stored row, for every row.
+    async fn explain(&self) {
+        if self.world.is_broken() || !one_in(8) {
+            return;
+        }
+        for (key, item) in self
+            .views
+            .items()
+            .iter()
+            .filter(|(key, _)| check::kind(key) == "row")
+        {
+            let row = RowId::new(
+                check::partition(key).split('#').nth(1).unwrap(),
+                1,
+                check::text(item, "_key"),
+            );
+            let mut last = None;
+            let mut tell = |telling| {
+                if let Telling::Event(event) = telling
+                    && let Fate::Applied { after, .. } = event.fate
+                {
+                    last = after;
+                }
+            };
+            let end = self
+                .engine
+                .explain(&row, &Inquiry::default(), &mut tell)
+                .await
+                .unwrap();
+            let own = item.iter().filter(|(name, _)| {
+                !name.starts_with('_') && !["pk", "sk"].contains(&name.as_str())
+            });
+            let stored = (!item.contains_key("_removed")).then(|| attributes::to_json(own));
+            self.world.demand(
+                last == stored && end.agreement == Agreement::Agrees,
+                "fold once",
+                || {
+                    format!(
+                        "{row} is {stored:?}, and is explained as {last:?}: {:?}",
+                        end.agreement
+                    )
+                },
+            );
+            self.world.mark("row explained");
+        }
     }
 }
