@@ -79,6 +79,12 @@ Parameters:
     Default: 30
     AllowedValues: [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 3653]
     Description: How long the functions' logs are kept.
+  FailedBatchesExpiryDays:
+    Type: Number
+    Default: 0
+    MinValue: 0
+    MaxValue: 3653
+    Description: How long the failure bucket keeps a batch, with any personal data in it. 0 is for ever.
 
 Rules:
   AnExistingLogNeedsItsStreamAndLiveFrom:
@@ -102,6 +108,7 @@ Conditions:
   ProjectsFromStream: !Equals [!Ref ProjectorFeed, stream]
   ProjectsFromQueue: !Equals [!Ref ProjectorFeed, queue]
   ProtectsTables: !Equals [!Ref DeletionProtection, "true"]
+  ExpiresFailedBatches: !Not [!Equals [!Ref FailedBatchesExpiryDays, "0"]]
   Monitors: !Equals [!Ref Monitoring, "true"]
   MonitorsProjectorStream: !And [!Condition Monitors, !Condition ProjectsFromStream]
   MonitorsProjectorQueue: !And [!Condition Monitors, !Condition ProjectsFromQueue]
@@ -198,6 +205,10 @@ Resources:
         BlockPublicPolicy: true
         IgnorePublicAcls: true
         RestrictPublicBuckets: true
+      LifecycleConfiguration: !If
+        - ExpiresFailedBatches
+        - Rules: [{ Status: Enabled, ExpirationInDays: !Ref FailedBatchesExpiryDays }]
+        - !Ref AWS::NoValue
 
   Logs:
     Type: AWS::Logs::LogGroup

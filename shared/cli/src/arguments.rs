@@ -34,6 +34,11 @@ pub(crate) fn entity_id(text: &str) -> Result<EntityId, String> {
     Ok(id)
 }
 
+pub(crate) fn time(text: &str) -> Result<jiff::Timestamp, &'static str> {
+    text.parse()
+        .map_err(|_| "give an RFC 3339 time with its offset, such as 2026-03-01T09:00:00Z")
+}
+
 /// `NAME@VERSION`, whether or not the application still has it.
 pub(crate) fn version(text: &str) -> Result<Consumer, String> {
     let parts = text.split_once('@').filter(|(name, _)| !name.is_empty());

@@ -9,8 +9,15 @@ use foldstream_lambda::Config;
 use crate::error::{Error, Result};
 use crate::output;
 
-/// Settings that decide what is sent, and so are taken from the parameters if no output gives them.
-const PARAMETERS: [&str; 3] = ["EventSource", "LiveFrom", "PublishInOrder"];
+/// Settings that decide what is sent or how long it is kept, and so are taken from the parameters if
+/// no output gives them.
+const PARAMETERS: [&str; 5] = [
+    "EventSource",
+    "LiveFrom",
+    "PublishInOrder",
+    "FailedBatchesExpiryDays",
+    "LogRetentionDays",
+];
 
 /// The environment has no say: a variable left over from another stack would send effects to the
 /// wrong queue, and a wrong `LIVE_FROM` would send those of history.

@@ -32,11 +32,7 @@ pub(crate) fn build(function: Function, entries: &[InputEvent], source: &str) ->
         let head = heads.entry(&entry.entity_id).or_insert(Sequence::ZERO);
         let sequence = entry.sequence.unwrap_or(head.next());
         *head = sequence.max(*head);
-        let mut event = entry
-            .event
-            .clone()
-            .at(&entry.entity_id, sequence, &entry.entity_type);
-        event.metadata = stamp.clone();
+        let event = entry.at(sequence, &stamp);
         let record = match function {
             Function::Subscriber => message(number, &event, source),
             _ => change(number, &event),

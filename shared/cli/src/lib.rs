@@ -11,6 +11,7 @@
 //! ```
 
 mod arguments;
+mod changes;
 mod commands;
 mod consent;
 mod deployed;

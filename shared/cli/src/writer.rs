@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use foldstream_log::{
-    Append, EntityId, Error as LogError, ErrorKind, EventLog, MAX_ACTIONS, MAX_COMMIT_BYTES,
+    Commit, EntityId, Error as LogError, ErrorKind, Event, EventLog, MAX_ACTIONS, MAX_COMMIT_BYTES,
     Metadata, Retry, Sequence, Transaction,
 };
 use futures::{StreamExt, TryStreamExt, stream};
@@ -64,10 +64,15 @@ impl Doubt {
             Some(self.sequence),
             1,
         );
-        let events = page.await?.events;
-        let written = events
-            .iter()
-            .any(|event| event.metadata.commit_id == self.commit_id);
+        let ours = first.at(
+            self.sequence,
+            &Metadata::stamped(Default::default(), &self.commit_id),
+        );
+        // A commit id that the file gives may be that of other events too.
+        let is_ours = |event: &Event| {
+            event.metadata.commit_id == ours.metadata.commit_id && event.payload == ours.payload
+        };
+        let written = page.await?.events.iter().any(is_ours);
         Ok(&entries[if written { fitting(entries) } else { 0 }..])
     }
 }
@@ -186,16 +191,17 @@ impl<'a> Writer<'a> {
     async fn commit(&mut self, batch: &'a [InputEvent], stamp: &Metadata) -> Result<(), LogError> {
         let mut by_stream = BTreeMap::<_, Vec<_>>::new();
         for entry in batch {
-            let stream = (&entry.entity_id, &entry.entity_type);
-            by_stream
-                .entry(stream)
-                .or_default()
-                .push(entry.event.clone());
+            let events = by_stream.entry(&entry.entity_id).or_default();
+            let last = events
+                .last()
+                .map_or(self.heads[&entry.entity_id], |it: &Event| it.sequence);
+            events.push(entry.at(last.next(), stamp));
         }
         let mut transaction = Transaction::new();
-        for ((id, entity_type), events) in by_stream {
-            let append = Append::new(id, entity_type).events(events);
-            transaction = transaction.commit(append.to_commit(self.heads[id], stamp)?);
+        for (id, events) in by_stream {
+            let seals = events.last().is_some_and(Event::seals_stream);
+            let commit = Commit::new(id, events);
+            transaction = transaction.commit(if seals { commit.seal() } else { commit });
         }
         self.log.commit(&transaction).await?;
         for entry in batch {
@@ -245,6 +251,7 @@ fn fitting(entries: &[InputEvent]) -> usize {
         let named = entry.entity_id.as_str().len() + entry.entity_type.len();
         bytes += 2 * (named + ACTION_OVERHEAD_BYTES);
         bytes += entry.event.event_type.len() + entry.event.payload.len();
+        bytes += entry.metadata.as_ref().map_or(0, |it| it.bytes());
         before + 1 + streams.len() <= ACTIONS && bytes <= MAX_COMMIT_BYTES
     });
     fit.count()

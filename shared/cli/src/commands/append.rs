@@ -20,7 +20,7 @@ const EXAMPLES: &str = r#"Examples:
 /// Append a file of events to the log
 ///
 /// Each event is {"entityId", "entityType", "type", "payload"}: one to a line, pretty-printed, or
-/// in an array. The whole file is checked first, and if it has a fault nothing is written.
+/// in an array. It may have "metadata", as read --metadata prints it. The whole file is checked first, and if it has a fault nothing is written.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Command {

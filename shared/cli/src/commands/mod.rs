@@ -8,7 +8,9 @@ mod demo;
 mod dev;
 mod doctor;
 mod drop;
+mod erase;
 mod event;
+mod explain;
 mod get;
 mod invoke;
 mod new;
@@ -20,6 +22,7 @@ mod rebuild;
 mod rekey;
 mod republish;
 mod rewind;
+mod rows;
 mod setup;
 mod status;
 mod tail;
@@ -64,6 +67,8 @@ enum Command {
     Read(read::Command),
     Get(get::Command),
     Query(query::Command),
+    Rows(rows::Command),
+    Explain(explain::Command),
     Tail(tail::Command),
     Status(status::Command),
     Doctor(doctor::Command),
@@ -74,6 +79,7 @@ enum Command {
     Parked(parked::Command),
     Republish(republish::Command),
     Rewind(rewind::Command),
+    Erase(erase::Command),
     Rekey(rekey::Command),
     Completions(completions::Command),
 }
@@ -109,6 +115,13 @@ impl Arguments {
             Command::Read(command) => command.run(options).await,
             Command::Get(command) => command.run(options, &cli.application).await,
             Command::Query(command) => command.run(options, &cli.application).await,
+            Command::Rows(command) => command.run(options, &cli.application).await,
+            Command::Explain(command) => {
+                unlogged(journal, command.run(options, cli.application)).await
+            }
+            Command::Erase(command) => {
+                unlogged(journal, command.run(options, cli.application)).await
+            }
             Command::Tail(command) => unlogged(journal, command.run(options)).await,
             Command::Status(command) => {
                 unlogged(journal, command.run(options, cli.application)).await

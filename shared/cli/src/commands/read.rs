@@ -10,10 +10,15 @@ use crate::output;
 ///
 /// Events are printed as stored, oldest first, in the form that append takes.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  foldstream read order-1 | jq .payload")]
+#[command(
+    after_help = "Examples:\n  foldstream read order-1 | jq .payload\n  foldstream read order-1 --metadata --stack prod | foldstream append - --stack staging"
+)]
 pub(super) struct Command {
     /// The stream's entity id
     id: String,
+    /// Add each event's metadata: its time, principal, cause and the rest
+    #[arg(long)]
+    metadata: bool,
 }
 
 impl Command {
@@ -28,7 +33,10 @@ impl Command {
                 output::note(format_args!("note: the log lacks events {from} to {to}"));
             }
             last = event.sequence;
-            output::line(events::to_line(&event))?;
+            output::line(match self.metadata {
+                true => events::to_line_with_metadata(&event),
+                false => events::to_line(&event),
+            })?;
         }
         if last == Sequence::ZERO {
             output::note(format_args!(

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use foldstream_log::{
-    Append, EntityId, Event, EventLog, MemoryLog, NewEvent, Sequence, Transaction,
+    Commit, EntityId, Event, EventLog, MemoryLog, Metadata, NewEvent, Sequence, Transaction,
 };
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::json::{Located, Values, bare, compact};
+use super::metadata::GivenMetadata;
 use super::{Input, LineError};
 use crate::error;
 
@@ -25,6 +26,7 @@ pub(crate) struct InputEvent {
     pub event: NewEvent,
     /// The sequence that it must get, if the file says.
     pub sequence: Option<Sequence>,
+    pub metadata: Option<Box<GivenMetadata>>,
 }
 
 /// Values are taken raw and checked by hand, so that a fault can name its key.
@@ -40,6 +42,7 @@ struct Fields<'a> {
     payload_text: Option<&'a RawValue>,
     version: Option<&'a RawValue>,
     sequence: Option<&'a RawValue>,
+    metadata: Option<&'a RawValue>,
 }
 
 fn even_null<'a, D: Deserializer<'a>>(value: D) -> Result<Option<&'a RawValue>, D::Error> {
@@ -49,13 +52,24 @@ fn even_null<'a, D: Deserializer<'a>>(value: D) -> Result<Option<&'a RawValue>, 
 /// Every event of the file, each checked as far as it can be without the log.
 pub(crate) fn parse(input: &Input) -> error::Result<Vec<InputEvent>> {
     let mut entries: Vec<InputEvent> = Vec::new();
-    let mut first_of_stream = HashMap::new();
+    let (mut first_of_stream, mut seals) = (HashMap::new(), HashMap::new());
     let stamp = MemoryLog::new().stamp();
     let read = Values::new(&input.text).each_item(|Located { line, json }| {
         let entry = InputEvent::read(line, &json).map_err(|cause| LineError::new(line, cause))?;
-        let append = Append::new(&entry.entity_id, &entry.entity_type).event(entry.event.clone());
-        let commit = append.to_commit(LONGEST_SEQUENCE, &stamp);
-        let valid = commit.and_then(|commit| Transaction::from(commit).validate());
+        let event = entry.at(LONGEST_SEQUENCE.next(), &stamp);
+        if let Some(seal) = seals.get(&entry.entity_id) {
+            let cause = format!(
+                "the event on line {seal} has sealed {:?}",
+                entry.entity_id.as_str()
+            );
+            return Err(LineError::new(line, cause));
+        }
+        seals.extend(
+            event
+                .seals_stream()
+                .then(|| (entry.entity_id.clone(), line)),
+        );
+        let valid = Transaction::from(Commit::new(&entry.entity_id, [event])).validate();
         valid.map_err(|cause| LineError::new(line, cause))?;
         let first = first_of_stream.entry(entry.entity_id.clone());
         if let Some(first) = entries.get(*first.or_insert(entries.len())) {
@@ -94,7 +108,25 @@ impl InputEvent {
             entity_type,
             event: NewEvent::new(event_type, payload).with_version(version),
             sequence: number("sequence", fields.sequence)?.map(Sequence::new),
+            metadata: fields
+                .metadata
+                .map(GivenMetadata::read)
+                .transpose()?
+                .map(Box::new),
         })
+    }
+
+    /// The event at this place. `stamp` gives it a time and a commit id, unless it has its own.
+    pub fn at(&self, sequence: Sequence, stamp: &Metadata) -> Event {
+        let mut event = self
+            .event
+            .clone()
+            .at(&self.entity_id, sequence, &self.entity_type);
+        event.metadata = self
+            .metadata
+            .as_ref()
+            .map_or_else(|| stamp.clone(), |it| it.or_stamp(stamp));
+        event
     }
 
     /// Entity types share one space of ids, so a clash would mix two entities in one stream.
@@ -139,6 +171,16 @@ pub(crate) fn to_line(event: &Event) -> String {
         event.sequence,
         json!(event.entity_type),
         json!(event.event_type),
+    )
+}
+
+/// As [`to_line`], with the key `metadata`.
+pub(crate) fn to_line_with_metadata(event: &Event) -> String {
+    let line = to_line(event);
+    format!(
+        r#"{},"metadata":{}}}"#,
+        &line[..line.len() - 1],
+        event.metadata.to_json()
     )
 }
 
@@ -227,6 +269,22 @@ mod tests {
                 "`version` must be a whole number",
             ),
             (good.replace(r#""a""#, r#""SYSTEM#x""#), "reserved"),
+            (
+                event(r#"{},"metadata":"now""#),
+                "`metadata` must be an object",
+            ),
+            (
+                event(r#"{},"metadata":{"timeStamp":""}"#),
+                r#"no key "timeStamp""#,
+            ),
+            (
+                event(r#"{},"metadata":{"principalId":7}"#),
+                "`metadata.principalId`",
+            ),
+            (
+                event(r#"{},"metadata":{"timestamp":"2026-01-02 03:04:05"}"#),
+                "with its offset",
+            ),
             (
                 good.replace(r#""t""#, r#""u""#),
                 r#""u" here, but "t" on line 1"#,

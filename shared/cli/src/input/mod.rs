@@ -3,6 +3,7 @@
 mod encoding;
 pub(crate) mod events;
 pub(crate) mod json;
+mod metadata;
 
 use std::fmt::Display;
 use std::fs::File;

@@ -25,7 +25,7 @@ impl Dev {
         Self::of(start(&Variables::new(), &arguments, ""))
     }
 
-    pub fn of(mut child: Child) -> Self {
+    fn unread(mut child: Child) -> Self {
         let (sender, lines) = channel();
         let output = BufReader::new(child.stdout.take().unwrap());
         std::thread::spawn(move || {
@@ -33,12 +33,16 @@ impl Dev {
                 .lines()
                 .try_for_each(|line| sender.send(line.unwrap()))
         });
-        let mut dev = Self {
+        Self {
             child,
             lines,
             seen: Vec::new(),
             variables: Variables::new(),
-        };
+        }
+    }
+
+    pub fn of(child: Child) -> Self {
+        let mut dev = Self::unread(child);
         let ready = dev.wait_for("ready", 1).remove(0);
         dev.variables = serde_json::from_value(ready["variables"].clone()).unwrap();
         dev
@@ -198,4 +202,58 @@ fn a_taken_port_or_somebody_elses_file_is_named_and_left_alone() {
     dev(&["0", "--file", path]).fails_with("as the database");
     dev(&["0", "--env-file", path]).fails_with("holds something else");
     assert_eq!(std::fs::read_to_string(path).unwrap(), text);
+}
+
+#[test]
+fn people_see_times_and_changes_and_only_what_they_ask_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("dev.env");
+    let wanted = "--stream o --projection order-balance --projection product-sales@1";
+    let arguments = ["dev", "--port", "0", "--env-file", file.to_str().unwrap()];
+    let child = start(
+        &Variables::new(),
+        &[&arguments[..], &Vec::from_iter(wanted.split(' '))].concat(),
+        "",
+    );
+    let mut dev = Dev::unread(child);
+    let next = |dev: &mut Dev| dev.lines.recv_timeout(PATIENCE).unwrap();
+    while !next(&mut dev).contains("Ctrl-C") {}
+    let script = std::fs::read_to_string(&file).unwrap();
+    let pairs = script
+        .lines()
+        .filter_map(|it| it.strip_prefix("export ")?.split_once('='));
+    dev.variables = pairs
+        .map(|(name, value)| (name.into(), value.trim_matches('\'').into()))
+        .collect();
+
+    let added = |id, sku| {
+        event(
+            id,
+            "order:item-added",
+            &format!(r#"{{"sku":"{sku}","quantity":1,"unitCents":5}}"#),
+        )
+    };
+    dev.append(added("other", "cup"));
+    let mut seen = Vec::new();
+    for _ in 0..2 {
+        dev.append(added("o", "mug"));
+        seen.extend([(); 3].map(|()| next(&mut dev)));
+    }
+    let mut seen = Vec::from_iter(seen.iter().map(|it| it.split_once("Z  ").unwrap()));
+    assert!(
+        seen.iter()
+            .all(|(time, _)| time.parse::<jiff::civil::Time>().is_ok())
+    );
+    seen.sort_by_key(|(_, text)| *text);
+    assert_eq!(
+        Vec::from_iter(seen[2..].iter().map(|(_, text)| *text)),
+        [
+            r#"row       order-balance@1 o  created, dueCents: 5, orderId: "o", paidCents: 0"#,
+            "row       order-balance@1 o  dueCents: 5 -> 10",
+            r#"row       product-sales@1 mug  created, sku: "mug", unitsSold: 1"#,
+            "row       product-sales@1 mug  unitsSold: 1 -> 2",
+        ]
+    );
+    run(&Variables::new(), &["dev", "--projection", "orders"], "")
+        .fails_with("there is no projection");
 }

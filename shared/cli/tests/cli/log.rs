@@ -24,6 +24,45 @@ fn assert_scans(variables: &Variables, id: &str, count: usize) {
     );
 }
 
+fn history_keeps_its_metadata(variables: &Variables) {
+    let with = |metadata: &str| {
+        event(
+            "old",
+            "note:made",
+            &format!(r#"{{}},"metadata":{metadata}"#),
+        )
+    };
+    let file = with(
+        r#"{"timestamp":"2019-05-06T09:08:09.5+02:00","principalId":"u-1","causationId":"x:1"}"#,
+    ) + &with(r#"{"timestamp":""}"#)
+        + &with(r#"{"extensions":{"foldstream.sealed":"true"}}"#);
+    run(variables, &["append", "-"], file.clone() + &with("null"))
+        .fails_with("line 4: the event on line 3 has sealed");
+    run(variables, &["append", "-"], file).ok();
+    let read = |id| run(variables, &["read", id, "--metadata"], "");
+    let [first, second, third] =
+        [0, 1, 2].map(|at| read("old").json_lines()[at]["metadata"].clone());
+    assert_eq!(
+        [
+            &first["timestamp"],
+            &first["principalId"],
+            &first["causationId"]
+        ],
+        ["2019-05-06T07:08:09Z", "u-1", "x:1"]
+    );
+    assert!(second["timestamp"] == "" && third["timestamp"] != "" && third["commitId"] != "");
+
+    let copy = read("old").ok().replace(r#""old""#, r#""older""#);
+    run(variables, &["append", "-"], &copy).ok();
+    assert_eq!(read("older").ok(), copy);
+    run(
+        variables,
+        &["append", "-"],
+        event("older", "note:made", "{}"),
+    )
+    .fails_with("sealed");
+}
+
 /// What must hold on either back end, starting from an empty log.
 fn set_up_append_and_read(variables: &Variables) {
     assert!(
@@ -54,6 +93,8 @@ fn set_up_append_and_read(variables: &Variables) {
     run(variables, &["append", "-"], &copy)
         .fails_with("line 1: `sequence` is 1, but this would be event 4");
     assert_eq!(run(variables, &["read", "copy"], "").ok(), copy);
+
+    history_keeps_its_metadata(variables);
 
     let clash = scans("new", 150) + &scans("order-1", 1);
     run(variables, &["append", "-"], clash)
@@ -106,6 +147,29 @@ async fn the_log_commands_and_backfill_work_on_postgres() {
         r#"{"parcelId":"parcel-1","place":"York"}"#,
     ];
     assert_eq!(rows.collect::<Vec<_>>(), expected);
+
+    let registered = event(
+        "c",
+        "customer:registered",
+        r#"{"name":"Ada","email":"ada@example.com"}"#,
+    );
+    run(&variables, &["append", "-"], registered).ok();
+    assert!(
+        run(&variables, &["erase", "c", "--yes"], "")
+            .ok()
+            .contains("VACUUM")
+    );
+    for arguments in [&["read", "c"][..], &["get", "customers", "c"]] {
+        assert!(
+            run(&variables, arguments, "")
+                .ok()
+                .contains(r#""email":"","name":"""#)
+        );
+    }
+    assert_eq!(
+        run(&variables, &["erase", "--list", "--json"], "").json_lines()[0]["finished"],
+        true
+    );
     client
         .batch_execute(&format!("DROP DATABASE {name} WITH (FORCE)"))
         .await

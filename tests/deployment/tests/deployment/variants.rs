@@ -26,6 +26,7 @@ fn choices() -> impl Iterator<Item = (&'static str, &'static str)> {
         ("ApplicationAppends", "false"),
         ("Monitoring", "false"),
         ("DeletionProtection", "true"),
+        ("FailedBatchesExpiryDays", "30"),
     ])
 }
 
@@ -91,7 +92,11 @@ impl Template {
             "Fn::Condition" => self.holds(arguments),
             "Fn::Not" => !self.holds(&arguments[0]),
             "Fn::And" => one_or_many(arguments).iter().all(|test| self.holds(test)),
-            "Fn::Equals" => *self.parameter(arguments[0]["Ref"].as_str().unwrap()) == arguments[1],
+            // CloudFormation compares numbers as text too.
+            "Fn::Equals" => match self.parameter(arguments[0]["Ref"].as_str().unwrap()) {
+                Value::Number(number) => arguments[1] == number.to_string().as_str(),
+                text => *text == arguments[1],
+            },
             other => panic!("these tests do not know {other}"),
         }
     }
@@ -257,4 +262,17 @@ fn both_tables_can_be_restored_and_on_request_not_deleted() {
             );
         }
     }
+}
+
+#[test]
+fn failed_batches_expire_only_on_request() {
+    let rules = |chosen| {
+        let stack = Template::written().with(chosen).unwrap();
+        stack.body["Resources"]["FailedBatchesBucket"]["Properties"]["LifecycleConfiguration"]["Rules"].clone()
+    };
+    assert_eq!(rules(&[]), Value::Null);
+    assert_eq!(
+        rules(&[("FailedBatchesExpiryDays", "30")]),
+        json!([{"Status": "Enabled", "ExpirationInDays": {"Ref": "FailedBatchesExpiryDays"}}])
+    );
 }

@@ -1,3 +1,4 @@
+mod filter;
 mod show;
 mod variables;
 
@@ -7,8 +8,11 @@ use std::pin::pin;
 use foldstream_local::{Function, Hosting, Live};
 use foldstream_projection::Application;
 use futures::FutureExt;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use self::filter::Filter;
+use self::show::Screen;
 use super::invoke::one_of;
 use crate::error::{Error, Result};
 use crate::interrupt::interrupted;
@@ -21,6 +25,7 @@ const EXAMPLES: &str = "Examples:
   . ./dev.env && foldstream append events/shop-day.jsonl
 
   foldstream dev --file dev.db --chaos
+  foldstream dev --stream order-1 --projection open-orders
 
 Version 1 of the AWS CLI ignores AWS_ENDPOINT_URL for sqs: give it --endpoint-url as well.";
 
@@ -59,11 +64,13 @@ pub(super) struct Command {
     /// Do not run this function, so that you can invoke it yourself
     #[arg(long, value_name = "FUNCTION", value_parser = one_of(RUNNING))]
     without: Vec<Function>,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Command {
     pub async fn run(
-        self,
+        mut self,
         options: &Options,
         application: Application,
         journal: Journal,
@@ -75,8 +82,14 @@ impl Command {
         let seed = self
             .chaos
             .then(|| self.seed.unwrap_or_else(|| fastrand::u32(..).into()));
-        let mut live = self.start(application, seed).await?;
+        self.filter.check(&application)?;
+        let mut live = self.start(application.clone(), seed).await?;
         self.announce(&live, seed, options.json)?;
+        let mut screen = Screen {
+            as_json: options.json,
+            filter: &self.filter,
+            lead: SignedDuration::ZERO,
+        };
         loop {
             // A rejection may change nothing, and so come without a happening.
             let happenings = {
@@ -85,14 +98,17 @@ impl Command {
                     tokio::select! {
                         happenings = &mut advance => break happenings?,
                         () = &mut interrupt => return Ok(()),
-                        () = tokio::time::sleep(show::JOURNAL_DELAY) => show::journal(&journal, options.json)?,
+                        () = tokio::time::sleep(show::JOURNAL_DELAY) => screen.journal(&journal)?,
                     }
                 }
             };
+            screen.lead = Timestamp::now().duration_until(live.stack().engine().now());
             for happening in happenings {
-                show::happening(happening, options.json)?;
+                if self.filter.shows(&happening, &application) {
+                    screen.happening(happening)?;
+                }
             }
-            show::journal(&journal, options.json)?;
+            screen.journal(&journal)?;
         }
     }
 

@@ -1,10 +1,11 @@
-//! The catalog, and whether the checkpoints stand for events that the log has.
+//! The catalog, and whether the checkpoints and the erasures fit the log.
 
 use foldstream_lambda::Wiring;
 use foldstream_projection::{Application, Engine, ErrorKind, Version};
 
 use super::{Check, Verdict, unchecked};
 use crate::error::{Error, Result};
+use crate::output::count;
 use crate::versions;
 
 pub(super) async fn check(wiring: &Wiring, application: &Application, items: usize) -> Vec<Check> {
@@ -29,6 +30,7 @@ async fn look(wiring: &Wiring, application: &Application, items: usize) -> Resul
     }];
     checks.extend(engine.versions().await?.iter().map(version));
     checks.push(checkpoints(&engine, items).await);
+    checks.extend(erasures(&engine).await);
     Ok(checks)
 }
 
@@ -64,5 +66,26 @@ async fn checkpoints(engine: &Engine, items: usize) -> Check {
             NAME,
             format_args!("the log has the event of each, among up to {items} items"),
         ),
+    }
+}
+
+/// `None` if nothing has ever been erased.
+async fn erasures(engine: &Engine) -> Option<Check> {
+    const NAME: &str = "erasures";
+    let records = match engine.erasures().await {
+        Ok(records) => records,
+        Err(error) => return Some(unchecked(NAME, Error::from(error))),
+    };
+    match &Vec::from_iter(records.iter().filter(|it| !it.finished))[..] {
+        _ if records.is_empty() => None,
+        [] => Some(Verdict::Ok.on(NAME, format_args!("{} on record in both tables", records.len()))),
+        all @ [first, ..] => Some(Verdict::Problem.on(
+            NAME,
+            format_args!(
+                "{} did not finish, or a restore has undone it, such as that of {:?}; run `erase --again`",
+                count(all.len(), "erasure"),
+                first.entity_id.as_str()
+            ),
+        )),
     }
 }

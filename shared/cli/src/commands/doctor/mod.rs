@@ -19,7 +19,7 @@ use crate::output::count;
 /// Check the tables, the log and the destinations, changing nothing
 ///
 /// Looks at key schemas, the stream and its readers, the manifest, stream heads, retained and
-/// compacted types, the deployed versions, checkpoints, and whether each destination exists. It
+/// compacted types, the deployed versions, checkpoints, erasures, and whether each destination exists. It
 /// fails if it finds a problem. What it is not allowed to see is reported as unchecked.
 #[derive(clap::Args)]
 #[command(

@@ -2,6 +2,8 @@
 
 mod aws;
 mod doctor;
+mod erase;
+mod explain;
 mod jobs;
 mod parked;
 mod reading;
