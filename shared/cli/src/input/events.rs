@@ -64,12 +64,10 @@ pub(crate) fn parse(input: &Input) -> error::Result<Vec<InputEvent>> {
             );
             return Err(LineError::new(line, cause));
         }
-        seals.extend(
-            event
-                .seals_stream()
-                .then(|| (entry.entity_id.clone(), line)),
-        );
-        let valid = Transaction::from(Commit::new(&entry.entity_id, [event])).validate();
+        let is_seal = event.seals_stream();
+        seals.extend(is_seal.then(|| (entry.entity_id.clone(), line)));
+        let commit = Commit::new(&entry.entity_id, [event]);
+        let valid = Transaction::from(if is_seal { commit.seal() } else { commit }).validate();
         valid.map_err(|cause| LineError::new(line, cause))?;
         let first = first_of_stream.entry(entry.entity_id.clone());
         if let Some(first) = entries.get(*first.or_insert(entries.len())) {

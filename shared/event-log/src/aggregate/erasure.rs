@@ -11,7 +11,7 @@ impl<A: Aggregate> Repository<A> {
     ///
     /// # Errors
     ///
-    /// As [`load`](Self::load). `Snapshot` if the stream is compacted and the aggregate cannot redact its state.
+    /// As [`load`](Self::load). `Snapshot` if the events cannot be replayed and the aggregate cannot redact its state.
     #[doc(hidden)]
     pub async fn clean_snapshot(&self, id: &EntityId) -> Result<Option<Snapshot>, Error> {
         let has_one = self.log.read_snapshot(id).await?.is_some();
@@ -26,10 +26,14 @@ impl<A: Aggregate> Repository<A> {
         let loaded = match self.replay(id).await {
             // With a hole and no snapshot, no command can load it.
             Err(error) if error.kind() == ErrorKind::SequenceGap && !has_one => return Ok(None),
-            Err(error) if error.kind() == ErrorKind::SequenceGap => {
+            // The snapshot stands for the events that are gone or unreadable, so it cannot just go.
+            Err(error)
+                if has_one
+                    && matches!(error.kind(), ErrorKind::SequenceGap | ErrorKind::Replay) =>
+            {
                 let mut loaded = self.load(id).await?;
                 loaded.state = loaded.state.redacted().ok_or_else(|| {
-                    let message = "it is compacted, so its snapshot cannot be made again from redacted events; implement `Aggregate::redacted`";
+                    let message = "it is compacted or has an unreadable event, so its snapshot cannot be made again from redacted events; implement `Aggregate::redacted`";
                     Error::new(ErrorKind::Snapshot, message).in_stream(id)
                 })?;
                 loaded
@@ -37,5 +41,23 @@ impl<A: Aggregate> Repository<A> {
             replayed => replayed?,
         };
         self.next_snapshot(&loaded).map(Some)
+    }
+
+    /// Makes the snapshot afresh if an erasure has begun, since one was just stored without a guard.
+    pub(super) async fn clean_if_erased(&self, id: &EntityId) -> Result<(), Error> {
+        if self.log.erasure(id).await?.is_none() {
+            return Ok(());
+        }
+        // Each turn that is lost is another writer's progress.
+        while let Some(new) = self.clean_snapshot(id).await? {
+            if self
+                .log
+                .replace_snapshot(id, new.counter - 1, Some(&new))
+                .await?
+            {
+                break;
+            }
+        }
+        Ok(())
     }
 }

@@ -423,12 +423,17 @@ impl<A: Aggregate> Repository<A> {
         let id = &loaded.entity_id;
         // An erasure changes the state and not the head, so only the counter shows a load from before it.
         let written = match self.log.erasure(id).await? {
-            Some(_) => self
-                .log
-                .replace_snapshot(id, loaded.snapshots, Some(&snapshot)),
-            None => self.log.write_snapshot(&snapshot),
+            Some(_) => {
+                self.log
+                    .replace_snapshot(id, loaded.snapshots, Some(&snapshot))
+                    .await?
+            }
+            None => {
+                let written = self.log.write_snapshot(&snapshot).await?;
+                self.clean_if_erased(id).await?;
+                written
+            }
         };
-        let written = written.await?;
         if written {
             (loaded.snapshots, loaded.replacement) = (snapshot.counter, Replacement::WhenDue);
         }

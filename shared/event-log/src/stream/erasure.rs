@@ -17,6 +17,10 @@ pub struct Erasure {
     pub at: Timestamp,
     /// The last event that it covers.
     pub through: Sequence,
+    /// The latest time among those events. A later event under one of their numbers came after a
+    /// restore, and is not covered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub newest: Option<Timestamp>,
     /// Whether `principalId` and `address` went too.
     pub principal: bool,
     /// Whether events that the application cannot read lost their whole payload.
@@ -32,10 +36,16 @@ impl Erasure {
             entity_id: entity_id.into(),
             at,
             through,
+            newest: None,
             principal: false,
             unreadable: false,
             finished: false,
         }
+    }
+
+    /// Whether this event of the stream is one of those that it is about.
+    pub fn covers(&self, event: &Event) -> bool {
+        event.sequence <= self.through && self.newest.is_none_or(|it| event.time() <= Some(it))
     }
 
     /// The stored form.

@@ -252,7 +252,10 @@ impl Engine {
                 .lineage
                 .get_mut(consumer)
                 .into_iter()
-                .for_each(|it| it.mark_dropped(reading.at));
+                .for_each(|it| {
+                    it.mark_dropped(reading.at);
+                    it.is_emptying = true;
+                });
             reading.others.found.retain(|it| it.consumer() != *consumer);
             if reading.lineage.builds.is_empty() {
                 reading.lineage.add(build);
@@ -263,6 +266,18 @@ impl Engine {
             ))
         };
         self.administer(change).await
+    }
+
+    /// Records that a dropped version's rows are gone.
+    pub(crate) async fn record_emptied(&self, consumer: &Consumer) -> Result<(), Error> {
+        self.administer(|reading| {
+            let entry = reading.lineage.get_mut(consumer);
+            Ok((
+                (),
+                entry.is_some_and(|it| std::mem::take(&mut it.is_emptying)),
+            ))
+        })
+        .await
     }
 
     /// When the newest need for a backfill of this version arose.

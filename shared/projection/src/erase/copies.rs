@@ -304,7 +304,7 @@ impl Engine {
             let is_unknown = it.layout.is_none() && !self.runs(&it.consumer());
             let may_fold = is_unknown || it.sources.contains_key(&survey.entity_type);
             may_fold
-                && it.state != VersionState::Dropped
+                && (it.state != VersionState::Dropped || it.is_emptying)
                 && !survey.rows.contains_key(&it.consumer())
         };
         let own = lineage
@@ -312,6 +312,28 @@ impl Engine {
             .iter()
             .filter(may_hold)
             .map(Entry::consumer);
+        let adopted = lineage.versions.iter().filter(|it| {
+            it.state == VersionState::Dropped && it.sources.contains_key(&survey.entity_type)
+        });
+        erased.kept.extend(adopted.map(|it| {
+            format!(
+                "the rows that {} has left in its adopted table",
+                it.consumer()
+            )
+        }));
+        for version in &survey.blind {
+            let definition = self.application().definition(version)?;
+            let rows =
+                format!("rows of {version} that an earlier build folded an unreadable event into");
+            if definition.placement == Placement::PerStream {
+                let advice = "replace the version by a new one, and drop it";
+                erased
+                    .leftovers
+                    .push(format!("there may be {rows}; {advice}"));
+            } else if !definition.has_row_per_stream() {
+                erased.kept.push(format!("any {rows}"));
+            }
+        }
         let found = others.found.iter().map(|it| it.consumer());
         for version in own.chain(found.filter(|it| !self.runs(it))) {
             let why = match self.runs(&version) {
@@ -334,10 +356,11 @@ impl Engine {
             )
         }));
         erased.kept.extend(survey.unknown.iter().cloned());
-        if !survey.is_whole && !survey.rows.is_empty() {
-            erased
-                .kept
-                .push("any row that only its missing events addressed".to_owned());
+        if !survey.is_whole && (survey.entity_type.is_empty() || !survey.rows.is_empty()) {
+            erased.kept.push(
+                "any row under another key that only its missing events addressed; `rebuild` those"
+                    .to_owned(),
+            );
         }
         for place in self.log().former_places(&erased.erasure.entity_id).await? {
             erased.leftovers.push(format!("a rekey has left its old items in {place}; delete them with `rekey --delete-source`"));

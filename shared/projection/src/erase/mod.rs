@@ -146,7 +146,7 @@ impl Errand {
     fn scope(&self) -> Erasure {
         let mut scope = self.erased.erasure.clone();
         if self.follows_head {
-            scope.through = Sequence::new(i64::MAX);
+            (scope.through, scope.newest) = (Sequence::new(i64::MAX), None);
         }
         scope
     }
@@ -154,7 +154,7 @@ impl Errand {
     fn take(&mut self, survey: Survey) {
         let erasure = &mut self.erased.erasure;
         if self.follows_head {
-            erasure.through = survey.head;
+            (erasure.through, erasure.newest) = (survey.head, survey.newest);
         }
         self.survey = survey;
     }
@@ -225,6 +225,7 @@ impl Engine {
         }
         if let Some(earlier) = &request.earlier {
             (erasure.at, erasure.through) = (earlier.at, earlier.through);
+            erasure.newest = earlier.newest;
         }
         let mut errand = Errand {
             follows_head: request.earlier.is_none(),
@@ -262,7 +263,7 @@ impl Engine {
             let erasure = errand.erased.erasure.clone();
             self.record_erasure(&erasure).await?;
             let span = Span::ALL.through(errand.survey.head);
-            for consumer in errand.survey.rows.keys() {
+            for consumer in &errand.survey.followers {
                 self.catch_up(consumer, &erasure.entity_id, span, deadline)
                     .await
                     .complete()?;

@@ -110,7 +110,7 @@ impl Application {
 
     /// The error says why the event cannot be redacted.
     pub(super) fn redacted(&self, stored: &Event, erasure: &Erasure) -> Result<Redacted, String> {
-        if stored.sequence > erasure.through {
+        if !erasure.covers(stored) {
             return Ok(Redacted::default());
         }
         let Some(redaction) = self.redactions.get(&*stored.entity_type) else {
@@ -141,6 +141,12 @@ impl Application {
                 ));
             }
             (Ok(Err(reason)), _) => return Err(reason),
+            (Ok(Ok(Encodings::Impersonal)), Ok(upcast)) if upcast.version != stored.version => {
+                redacted.unknown.insert(format!(
+                    "whatever the upcaster drops from version {} of {:?}",
+                    stored.version, stored.event_type
+                ));
+            }
             (Ok(Ok(Encodings::Impersonal)), _) => {}
             (Ok(Ok(Encodings::UnknownType)), _) => {
                 redacted
@@ -239,17 +245,35 @@ fn patched(stored: &[u8], before: &[u8], after: &[u8]) -> Option<String> {
     has_changed.then(|| format!("{{{}}}", Vec::from_iter(members).join(",")))
 }
 
+/// The paths of the fields that are stored, and that the application's type neither reads nor writes.
 fn unknown_fields(stored: &[u8], before: &[u8], after: &[u8]) -> Vec<String> {
     let [stored, before, after] = [stored, before, after].map(|it| members(it).unwrap_or_default());
-    let unknown = stored.into_iter().filter(|(name, value)| {
-        value.get() != "null" && !before.contains_key(name) && !after.contains_key(name)
-    });
-    unknown.map(|(name, _)| name).collect()
+    let mut unknown = Vec::new();
+    for (name, value) in stored.into_iter().filter(|(_, it)| it.get() != "null") {
+        let [old, new] = [&before, &after].map(|it| it.get(&name).map(|it| it.get().as_bytes()));
+        match old.or(new).zip(new.or(old)) {
+            None => unknown.push(name),
+            Some((old, new)) => {
+                let inner = unknown_fields(value.get().as_bytes(), old, new);
+                unknown.extend(inner.iter().map(|it| format!("{name}.{it}")));
+            }
+        }
+    }
+    unknown
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_field_that_the_application_lacks_is_named_at_any_depth() {
+        let (stored, known) = (
+            br#"{"fax":1,"to":{"city":"","phone":2}}"#,
+            br#"{"to":{"city":""}}"#,
+        );
+        assert_eq!(unknown_fields(stored, known, known), ["fax", "to.phone"]);
+    }
 
     #[test]
     fn a_patch_changes_only_what_the_redaction_changed() {

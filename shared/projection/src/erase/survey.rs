@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use foldstream_log::{Erasure, Event, Read, Sequence};
 use futures::TryStreamExt;
+use jiff::Timestamp;
 
 use crate::definition::Definition;
 use crate::fold::{Draft, Fold, Taken};
 use crate::follower::Follower;
-use crate::format::row::Row;
+use crate::format::row::{self, Row};
 use crate::format::skips::Skips;
 use crate::pass::{Reading, SharedEvent};
 use crate::reason::Brief;
@@ -19,6 +20,8 @@ use crate::{Consumer, Engine, Error, ErrorKind, Placement};
 pub(super) struct Survey {
     /// The stream's last event when it was read.
     pub(super) head: Sequence,
+    /// The latest time among its events.
+    pub(super) newest: Option<Timestamp>,
     /// Of its first event, or else of its snapshot.
     pub(super) entity_type: String,
     /// Whether it has every event from the first.
@@ -26,7 +29,12 @@ pub(super) struct Survey {
     /// The events that still hold personal data.
     pub(super) to_rewrite: u64,
     pub(super) unknown: BTreeSet<String>,
-    /// For each version that folds the stream, the rows that its personal data may have reached.
+    /// The versions that fold its events.
+    pub(super) followers: Vec<Consumer>,
+    /// Those that cannot read a personal event which they have not skipped. If they are past it, an
+    /// earlier build has folded it into rows that this one cannot tell.
+    pub(super) blind: Vec<Consumer>,
+    /// For each version, the rows that the stream's personal data may have reached.
     pub(super) rows: BTreeMap<Consumer, BTreeSet<String>>,
     /// The rows with per-stream checkpoints that the redaction changes.
     pub(super) changed: Vec<(Consumer, String)>,
@@ -39,6 +47,7 @@ struct Trial<'a> {
     skips: Arc<Skips>,
     rows: BTreeMap<String, [Draft; 2]>,
     reached: BTreeSet<String>,
+    is_blind: bool,
 }
 
 impl Trial<'_> {
@@ -49,7 +58,11 @@ impl Trial<'_> {
         is_personal: bool,
     ) -> Result<(), String> {
         let (old, new) = (stored.read(self.definition), redacted.read(self.definition));
-        if self.skips.covering(stored.sequence()).is_some() || matches!(*old, Reading::Failed(_)) {
+        if self.skips.covering(stored.sequence()).is_some() {
+            return Ok(());
+        }
+        if matches!(*old, Reading::Failed(_)) {
+            self.is_blind |= is_personal;
             return Ok(());
         }
         if let Reading::Failed(reason) = &*new {
@@ -75,6 +88,12 @@ impl Trial<'_> {
                         Brief(key)
                     ));
                 }
+                (Ok(Taken::Rejected(_)), Ok(Taken::Accepted(_))) => {
+                    return Err(format!(
+                        "would accept it for row {:?}, which has rejected it",
+                        Brief(key)
+                    ));
+                }
                 _ => {}
             }
         }
@@ -85,6 +104,15 @@ impl Trial<'_> {
     fn changed(&self) -> Result<Vec<String>, String> {
         let mut changed = Vec::new();
         for (key, [before, after]) in &self.rows {
+            let timers = |it: &Draft| self.definition.asked_by(it.row.value.clone()?.as_ref());
+            if let Ok(known) = timers(before)
+                && let Some((name, _)) = timers(after)?.keys().find(|it| !known.contains_key(it))
+            {
+                return Err(format!(
+                    "row {:?} would set the timer {name:?} anew; have it ask for none once the data is gone",
+                    Brief(key)
+                ));
+            }
             if let Ok(data) = before.row.data(self.definition)
                 && data != after.row.data(self.definition)?
             {
@@ -137,7 +165,7 @@ impl Engine {
                 evolve = application.aggregates.trial(&event.entity_type);
             }
             survey.is_whole &= event.sequence == last.next();
-            last = event.sequence;
+            (last, survey.newest) = (event.sequence, survey.newest.max(event.time()));
             let refuse = |why: String| refusal_at(erasure, &event, why);
             let mut redacted = application.redacted(&event, erasure).map_err(refuse)?;
             survey.to_rewrite += u64::from(redacted.event.is_some());
@@ -158,6 +186,7 @@ impl Engine {
                     skips: pass.skips(stream),
                     rows: BTreeMap::new(),
                     reached: BTreeSet::new(),
+                    is_blind: false,
                 });
                 let taken = trial.take(
                     &Fold::new(pass, definition),
@@ -183,7 +212,26 @@ impl Engine {
                     .changed
                     .extend(changed.into_iter().map(|key| (consumer.clone(), key)));
             }
+            survey.followers.push(consumer.clone());
+            survey
+                .blind
+                .extend(trial.is_blind.then(|| consumer.clone()));
             survey.rows.insert(consumer.clone(), trial.reached);
+        }
+        // Events that are missing or blanked address no row any more, but the row that has the
+        // stream's id as its key shows by itself that it has had them.
+        for (definition, pass) in &passes {
+            let key = stream.as_str();
+            if (!survey.is_whole || erasure.unreadable || head == Sequence::ZERO)
+                && definition.placement == Placement::InRow
+                && row::locate(definition, key).is_ok()
+            {
+                let stored = Fold::new(pass, definition).read_row(key).await?;
+                if stored.checkpoints.contains_key(stream) {
+                    let rows = survey.rows.entry(pass.consumer.clone()).or_default();
+                    rows.insert(key.to_owned());
+                }
+            }
         }
         Ok(survey)
     }

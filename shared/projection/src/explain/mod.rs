@@ -5,8 +5,8 @@ mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use foldstream_log::{EntityId, Position, Segment};
-use futures::{StreamExt, TryStreamExt, stream};
+use foldstream_log::{EntityId, Position, Segment, Sequence};
+use futures::{StreamExt, TryStreamExt, future, stream};
 use jiff::Timestamp;
 
 use self::story::Story;
@@ -157,8 +157,8 @@ impl Engine {
 
     /// Folds a row's events again with this build's code, and tells what each did. It only reads.
     ///
-    /// The streams that the row lists are told together, by time. If it lists none, the whole log is
-    /// read, one stream after another, in flat memory.
+    /// The streams that the row lists are told together, by time, and then the version's other parked
+    /// streams. If it lists none, the whole log is read, one stream after another, in flat memory.
     ///
     /// # Errors
     ///
@@ -180,15 +180,14 @@ impl Engine {
         match Some(named).filter(|it| !it.is_empty()).or(known) {
             Some(streams) => {
                 let pass = Follower::within(self, MEMORY).pass(row.consumer());
-                let heads = streams.into_iter().map(|stream| async {
-                    Ok::<_, Error>((self.log().head(&stream).await?, stream))
-                });
-                let heads =
-                    stream::iter(Vec::from_iter(heads)).buffered(self.settings().concurrency);
-                let mut walks =
-                    Walk::start_all(&pass, definition, &stored, heads.try_collect().await?).await?;
+                let heads = self.heads(streams.iter().cloned().collect()).await?;
+                let mut walks = Walk::start_all(&pass, definition, &stored, heads).await?;
                 walks.iter_mut().for_each(|it| it.is_related = true);
                 story.follow(&pass, &mut walks, tell).await?;
+                if inquiry.streams.is_empty() && !definition.has_row_per_stream() {
+                    self.explain_parked(definition, &stored, &streams, &mut story, tell)
+                        .await?;
+                }
             }
             None => {
                 self.explain_from_whole_log(definition, &stored, &mut story, tell)
@@ -208,6 +207,39 @@ impl Engine {
             Some((_, detail)) => Agreement::Differs(detail),
         };
         Ok(story.end(agreement))
+    }
+
+    async fn heads(&self, streams: Vec<EntityId>) -> Result<Vec<(Sequence, EntityId)>, Error> {
+        let heads = streams
+            .into_iter()
+            .map(|stream| async { Ok::<_, Error>((self.log().head(&stream).await?, stream)) });
+        let heads = stream::iter(Vec::from_iter(heads)).buffered(self.settings().concurrency);
+        heads.try_collect().await
+    }
+
+    /// A stream that was parked before it got to the row is not among those that the row lists.
+    async fn explain_parked(
+        &self,
+        definition: &Definition,
+        stored: &Row,
+        told: &BTreeSet<EntityId>,
+        story: &mut Story<'_>,
+        tell: &mut (dyn FnMut(Telling) + Send),
+    ) -> Result<(), Error> {
+        let consumer = definition.consumer();
+        let untold = self.notes().try_filter_map(|note| {
+            let is_untold = note.consumer == consumer && !told.contains(&note.stream);
+            future::ok(is_untold.then_some(note.stream))
+        });
+        let untold: Vec<_> = untold.boxed().try_collect().await?;
+        for streams in untold.chunks(STREAMS_PER_PAGE) {
+            let pass = Follower::within(self, MEMORY).pass(consumer.clone());
+            let heads = self.heads(streams.to_vec()).await?;
+            for walk in Walk::start_all(&pass, definition, stored, heads).await? {
+                story.follow(&pass, &mut [walk], tell).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn explain_from_whole_log(

@@ -25,8 +25,8 @@ pub(crate) enum Taken {
     Rejected(String),
 }
 
-/// A fold that never stores its row copies it after this many events, and can let go of them.
-const MAX_UNSAVED: usize = 100;
+/// A fold that never stores its row copies it once its events weigh this much, and lets go of them.
+const MAX_UNSAVED_BYTES: usize = 2 << 20;
 
 pub(crate) struct Draft {
     pub(crate) row: Row,
@@ -35,6 +35,7 @@ pub(crate) struct Draft {
     /// The row's value before `unsaved`.
     saved: Result<Option<Value>, String>,
     unsaved: Vec<Arc<SharedEvent>>,
+    unsaved_bytes: usize,
 }
 
 impl Draft {
@@ -46,6 +47,7 @@ impl Draft {
             outcome,
             saved,
             unsaved,
+            unsaved_bytes: 0,
         }
     }
 
@@ -73,12 +75,13 @@ impl Draft {
             .set_value(value, event.event.time().unwrap_or(rules.now));
         self.row.follow_timers(rules.definition, Some(&event.event));
         self.unsaved.push(Arc::clone(event));
+        self.unsaved_bytes += event.weight();
     }
 
     /// Keeps a long fold from holding all its events.
     pub(super) fn save_if_due(&mut self) {
-        if self.unsaved.len() >= MAX_UNSAVED {
-            self.saved = self.row.value.clone();
+        if self.unsaved_bytes >= MAX_UNSAVED_BYTES {
+            (self.saved, self.unsaved_bytes) = (self.row.value.clone(), 0);
             self.unsaved.clear();
         }
     }
@@ -98,7 +101,7 @@ impl Draft {
                 },
             );
         }
-        (self.row.value, self.saved) = (value.clone(), value);
+        (self.row.value, self.saved, self.unsaved_bytes) = (value.clone(), value, 0);
     }
 }
 

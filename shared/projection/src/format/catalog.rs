@@ -97,6 +97,9 @@ pub(crate) struct Entry {
     pub(crate) used: bool,
     /// The application has given up the effects that it still owes.
     pub(crate) waived: bool,
+    /// A drop has begun to delete its rows, and has not got to the end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_emptying: bool,
     #[serde(flatten)]
     pub(crate) later: Later,
 }

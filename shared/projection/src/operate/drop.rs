@@ -98,7 +98,9 @@ impl Engine {
     ) -> Result<Remains, Error> {
         self.check_drop(consumer).await?;
         self.record_drop(consumer).await?;
-        self.walk_remains(consumer, true, progress).await
+        let remains = self.walk_remains(consumer, true, progress).await?;
+        self.record_emptied(consumer).await?;
+        Ok(remains)
     }
 
     /// Deletes the note of a version or a FIFO destination that is no longer in use, which nothing

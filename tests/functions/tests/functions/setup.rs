@@ -34,7 +34,7 @@ async fn creating_initializes_the_log_declares_the_folded_types_and_says_so() {
     let world = World::uninitialized().await;
     let expected = json!({
         "Status": "SUCCESS",
-        "Reason": "Initialized the event log. Declared history-dependent, so never compacted: invoice, order, parcel, payment.",
+        "Reason": "Initialized the event log. Declared history-dependent, so never compacted: customer, invoice, order, parcel, payment.",
         "PhysicalResourceId": "foldstream-setup",
         "StackId": "stack-1",
         "RequestId": "request-1",
@@ -47,7 +47,7 @@ async fn creating_initializes_the_log_declares_the_folded_types_and_says_so() {
     assert!(manifest.is_initialized());
     assert_eq!(
         json!(manifest.history_dependent),
-        json!(["invoice", "order", "parcel", "payment"])
+        json!(["customer", "invoice", "order", "parcel", "payment"])
     );
 
     assert!(
@@ -306,7 +306,7 @@ async fn the_manifest_is_written_however_often_commits_are_in_its_way() {
             collisions.hits(),
             world.log.manifest().await.unwrap().history_dependent.len()
         ),
-        (25, 4)
+        (25, 5)
     );
 }
 

@@ -206,3 +206,17 @@ async fn all_rows_are_listed_once_whatever_the_segments_and_a_damaged_one_hides_
         }
     }
 }
+
+#[tokio::test]
+async fn a_stream_that_was_parked_before_it_reached_the_row_is_told_too() {
+    let world = World::memory();
+    let engine = world.engine(world.bug.quiet(Placement::InRow));
+    deliver(&engine, &world.append("t", &[rang("a", 5)]).await).await;
+    deliver(&engine, &world.append("u", &[rang("a", FAILS)]).await).await;
+    deliver(&engine, &world.append("v", &[rang("b", FAILS)]).await).await;
+    let (events, is_whole, _) = explain(&engine, "a", &Inquiry::default()).await;
+    assert_eq!(
+        (&outline(&events)[1..], is_whole),
+        (&["u:1 parked".to_owned()][..], false)
+    );
+}

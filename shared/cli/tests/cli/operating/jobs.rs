@@ -184,7 +184,7 @@ async fn dropped_deliveries_are_healed_by_backfill_and_republish() {
     assert_eq!(stack.effects().len(), 4);
     assert_eq!(
         columns(&cli(&variables, "status --json").json_lines(), &["state"]),
-        ["ok"; 5]
+        ["ok"; 6]
     );
 }
 

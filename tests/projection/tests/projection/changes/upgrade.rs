@@ -59,8 +59,8 @@ async fn todays_shop_needs_only_its_new_projections_filled() {
     assert_eq!(
         Vec::from_iter(differences.map(|it| format!("{} {}", it.projection, it.verdict))),
         [
-            "open-invoices@1 needs a backfill",
-            "customers@1 needs a backfill"
+            "customers@1 needs a backfill",
+            "open-invoices@1 needs a backfill"
         ]
     );
 }

@@ -167,7 +167,7 @@ async fn the_records_have_a_frozen_form() {
         .complete()
         .map(drop)
         .unwrap();
-    let record = r#"{"entityId":"a#1","at":"2030-01-01T00:00:00Z","through":1,"principal":true,"unreadable":false,"finished":true}"#;
+    let record = r#"{"entityId":"a#1","at":"2030-01-01T00:00:00Z","through":1,"newest":"2030-01-01T00:00:00Z","principal":true,"unreadable":false,"finished":true}"#;
     assert_eq!(
         world.stored(key("erasures", "stream#a%231")).await,
         json!({"pk": "erasures", "sk": "stream#a%231", "_erasure": record})

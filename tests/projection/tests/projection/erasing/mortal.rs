@@ -20,6 +20,7 @@ pub struct Mortal {
     views: Arc<dyn ViewStore>,
     random: Mutex<fastrand::Rng>,
     requests_left: AtomicUsize,
+    has_virtual_time: bool,
     pub died: Notify,
 }
 
@@ -30,6 +31,7 @@ impl Mortal {
             views: world.views.clone(),
             random: Mutex::new(fastrand::Rng::with_seed(seed)),
             requests_left: requests.into(),
+            has_virtual_time: !world.is_dynamo,
             died: Notify::new(),
         })
     }
@@ -44,6 +46,10 @@ impl Mortal {
                 random.u32(..4)
             }
         };
+        // A paused clock moves only while every task sleeps, and a retry's pause must end.
+        if self.has_virtual_time {
+            return tokio::time::sleep(std::time::Duration::from_millis(turns.into())).await;
+        }
         for _ in 0..turns {
             tokio::task::yield_now().await;
         }

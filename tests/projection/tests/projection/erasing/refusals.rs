@@ -262,3 +262,145 @@ fn the_kit_says_where_a_text_is_left() {
             .contains("even before")
     );
 }
+
+#[tokio::test]
+async fn a_redaction_that_would_make_something_happen_is_refused() {
+    let world = World::memory();
+    join(&world, &world.build(club(&world))).await;
+    let blocking = Source::new(|_, event: &Member, _| match event {
+        Member::Named { name, .. } if !name.is_empty() => Ok(Change::reject("blocked")),
+        _ => Ok(Change::put(Card::default())),
+    });
+    let by_length = |card: &Card| {
+        let at = jiff::Timestamp::from_second(card.name.len() as i64).unwrap();
+        [foldstream_projection::declare::Timer::new(at, &"greet")]
+    };
+    for (projection, why) in [
+        (
+            Projection::new("blocking", 1).source(blocking),
+            "which has rejected it",
+        ),
+        (
+            cards("timed").timer("greet", "out", by_length),
+            r#"set the timer "greet" anew"#,
+        ),
+    ] {
+        let refusal = refusal(&world, bare(&world).projector(projection)).await;
+        assert!(refusal.contains(why), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_stream_whose_events_were_deleted_by_hand_loses_its_row_too() {
+    let world = World::dynamo().await;
+    let engine = world.build(bare(&world).projector(cards("cards")));
+    deliver(&engine, &world.append("ada", &[named(NAME)]).await).await;
+    let event = serde_dynamo::to_item(json!({"pk": "ada", "sk": 1})).unwrap();
+    let delete = world.services.dynamodb().delete_item().table_name(EVENTS);
+    delete.set_key(Some(event)).send().await.unwrap();
+    let erased = erase(&engine, Erase::new("ada")).await.complete().unwrap();
+    assert!(
+        matches!(&erased.kept[..], [it] if it.contains("missing events")),
+        "{erased:?}"
+    );
+    assert_eq!(holding(&world, NAME).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_repeat_spares_a_later_event_that_took_the_number_of_an_erased_one() {
+    let mut world = World::memory();
+    world.append("ada", &[named(NAME)]).await;
+    drop(
+        erase(&world.build(bare(&world)), Erase::new("ada"))
+            .await
+            .complete()
+            .unwrap(),
+    );
+
+    // The log goes back to before the stream, and the views table keeps the record.
+    world.memory_log = foldstream_log::MemoryLog::new();
+    world.log = Arc::new(world.memory_log.clone());
+    world.wait(crate::world::HOUR);
+    world.append("ada", &[named("Grace")]).await;
+    let engine = world.build(bare(&world));
+    let record = engine.erasures().await.unwrap().remove(0);
+    assert_eq!(erase(&engine, Erase::again(record)).await.events, 0);
+    assert_eq!(holding(&world, "Grace").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_drop_that_was_interrupted_still_holds_the_data() {
+    let world = World::dynamo().await;
+    let old = club(&world).projector(teams("old", Placement::PerStream, str::to_owned));
+    let engine = deployed(&world, old).await;
+    deliver(&engine, &join(&world, &engine).await).await;
+    let (engine, old) = (
+        deployed(&world, club(&world)).await,
+        RowId::new("old", 1, "").consumer(),
+    );
+    let deletes = foldstream_local::When::operation("BatchWriteItem").always();
+    world.services.inject(
+        deletes,
+        foldstream_local::Fault::Error("AccessDeniedException"),
+    );
+    engine.drop_version(&old, &|_| {}).await.unwrap_err();
+    world.services.heal();
+    let left = erase(&engine, Erase::new("ada")).await.leftovers;
+    assert!(
+        matches!(&left[..], [it] if it.starts_with("old@1 may have rows")),
+        "{left:?}"
+    );
+
+    engine.drop_version(&old, &|_| {}).await.unwrap();
+    drop(erase(&engine, Erase::new("ada")).await.complete().unwrap());
+    assert_eq!(holding(&world, NAME).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_snapshot_that_stands_for_an_event_of_a_retired_type_is_redacted_and_kept() {
+    let world = World::memory();
+    let engine = world.build(club(&world));
+    let retired = NewEvent::new("member:retired", "{}").at("ada", Sequence::new(1), "member");
+    let state = format!(r#"{{"name":"{NAME}","visits":7}}"#);
+    let commit = foldstream_log::Commit::new("ada", [retired]).with_snapshot(1, state);
+    world.log.commit(&commit.into()).await.unwrap();
+    drop(erase(&engine, Erase::new("ada")).await.complete().unwrap());
+    let members = engine.application().repository::<Card>(world.log.clone());
+    let card = members.load("ada").await.unwrap().state;
+    assert_eq!((&*card.name, card.visits), ("", 7));
+}
+
+#[tokio::test]
+async fn an_event_that_only_an_earlier_build_could_read_is_not_forgotten() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    enum Stricter {
+        #[serde(rename = "member:named")]
+        Named { email: String },
+    }
+    impl foldstream_log::DomainEvent for Stricter {
+        const ENTITY_TYPE: &'static str = "member";
+    }
+    let world = World::memory();
+    let earlier = bare(&world).projector(teams("old", Placement::PerStream, str::to_owned));
+    deliver(
+        &world.build(earlier),
+        &world.append("ada", &[named(NAME)]).await,
+    )
+    .await;
+
+    let source = Source::new(|_, _: &Stricter, _| Ok(Change::put(Team::default())));
+    let old = Projection::new("old", 1)
+        .placement(Placement::PerStream)
+        .source(source);
+    let later = world
+        .application()
+        .redact(|it: Stricter| Some(it))
+        .projector(old);
+    let left = erase(&world.build(later), Erase::new("ada").with_unreadable())
+        .await
+        .leftovers;
+    assert!(
+        left.iter().any(|it| it.contains("an earlier build folded")),
+        "{left:?}"
+    );
+}
