@@ -52,6 +52,8 @@ start_postgres() {
   as_database_owner "$postgres_bin/initdb" --pgdata "$postgres_data" --username postgres \
     --auth trust --encoding UTF8 --no-locale --no-sync >/dev/null
   make_certificates
+  # Members of this role need their password. Everyone else is trusted.
+  printf '%s\n' 'host all +with_password 127.0.0.1/32 scram-sha-256' "$(<"$postgres_data/pg_hba.conf")" >"$postgres_data/pg_hba.conf"
   as_database_owner "$postgres_bin/pg_ctl" start --silent --wait --pgdata "$postgres_data" \
     --log "$postgres_data/log" \
     --options "-h 127.0.0.1 -p $port -k '' -c ssl=on -c fsync=off -c max_connections=300" ||

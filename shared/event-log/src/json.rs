@@ -9,6 +9,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::field;
+
 /// The first byte of U+2028 and U+2029, the only non-ASCII characters that Go escapes.
 const SEPARATOR_LEAD: u8 = 0xE2;
 
@@ -111,11 +113,20 @@ pub(crate) fn to_text(value: &impl Serialize) -> Result<String, serde_json::Erro
 
 /// Parses a document. Like Go, reads an escaped lone surrogate as U+FFFD.
 pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
-    serde_json::from_str(text)
-        .or_else(|error| match mend_surrogates(text.as_bytes()) {
-            Some(mended) => serde_json::from_slice(&mended),
-            None => Err(error),
-        })
+    serde_json::from_str(text).or_else(|_| {
+        let mended = mend_surrogates(text.as_bytes());
+        parse_naming_field(mended.as_deref().unwrap_or(text.as_bytes()))
+    })
+}
+
+/// Slower, since it keeps track of where it is. So it is for a second look at what has failed.
+pub(crate) fn parse_naming_field<T: DeserializeOwned>(text: &[u8]) -> Result<T, String> {
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let value = serde_path_to_error::deserialize(&mut parser)
+        .map_err(|error| field::at::<T>(None, error.path(), describe(error.inner())))?;
+    parser
+        .end()
+        .map(|()| value)
         .map_err(|error| describe(&error))
 }
 
@@ -185,6 +196,10 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
             }
         }
 
+        // `T`'s own field names show a walk along a path that these keys are not data.
+        if !deserializer.is_human_readable() {
+            return T::deserialize(deserializer).map(Self);
+        }
         deserializer.deserialize_map(Fields(PhantomData)).map(Self)
     }
 }

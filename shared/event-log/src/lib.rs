@@ -30,6 +30,7 @@ mod dynamodb;
 mod error;
 #[doc(hidden)]
 pub mod failure;
+mod field;
 mod id;
 mod json;
 mod log;
@@ -58,7 +59,7 @@ pub use log::EventLog;
 pub use manifest::{Manifest, ManifestChange};
 pub use memory::MemoryLog;
 #[cfg(feature = "postgres")]
-pub use postgres::{PostgresLog, PostgresOptions};
+pub use postgres::{Login, PostgresLog, PostgresOptions};
 pub use stream::domain::{DomainEvent, event_types};
 pub use stream::erasure::Erasure;
 pub use stream::event::{Event, NewEvent};

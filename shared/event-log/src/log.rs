@@ -77,6 +77,22 @@ pub trait EventLog: Send + Sync {
         limit: usize,
     ) -> Result<StreamPage, Error>;
 
+    /// Like [`list_streams`](Self::list_streams), with the same cursors, but it looks at every event
+    /// to find a stream's [`other_types`](crate::StreamInfo::other_types). The default finds none,
+    /// which is right for a log that gives each stream one entity type.
+    ///
+    /// # Errors
+    ///
+    /// As `list_streams`.
+    async fn survey_streams(
+        &self,
+        segment: Segment,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<StreamPage, Error> {
+        self.list_streams(segment, cursor, limit).await
+    }
+
     /// The stream's snapshot, if it has one.
     ///
     /// # Errors

@@ -273,6 +273,23 @@ impl EventLog for MemoryLog {
         Ok(StreamPage::first(streams.collect(), limit))
     }
 
+    async fn survey_streams(
+        &self,
+        segment: Segment,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<StreamPage, Error> {
+        let mut page = self.list_streams(segment, cursor, limit).await?;
+        let state = self.state();
+        let with_types = |info: StreamInfo| {
+            let stream = state.streams.get(&info.entity_id).into_iter();
+            let events = stream.flat_map(|it| it.events.values().flatten());
+            info.with_types(events.map(|it| &*it.entity_type))
+        };
+        page.streams = page.streams.into_iter().map(with_types).collect();
+        Ok(page)
+    }
+
     async fn read_snapshot(&self, entity_id: &EntityId) -> Result<Option<Snapshot>, Error> {
         entity_id.check_length()?;
         Ok(self.state().snapshots.get(entity_id).cloned())

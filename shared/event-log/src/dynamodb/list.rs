@@ -12,6 +12,17 @@ use crate::{EntityId, Error, Segment, Sequence, StreamInfo, StreamPage};
 /// A guess at a stream's length, so that a small page does not pay for a megabyte of scanning.
 const ITEMS_PER_STREAM: usize = 16;
 
+/// How much of each stream a listing looks at.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Depth {
+    FirstItems,
+    EveryEvent,
+}
+
+fn sequence_of(item: &Item) -> i64 {
+    reader(item).integer("sk").ok().flatten().unwrap_or(0)
+}
+
 fn entity_type_of(item: &Item) -> Option<&str> {
     reader(item).text("entityType").ok().flatten()
 }
@@ -22,18 +33,22 @@ impl DynamoLog {
         segment: Segment,
         cursor: Option<&str>,
         limit: usize,
+        depth: Depth,
     ) -> Result<StreamPage, Error> {
         let items = i32::try_from(limit.saturating_mul(ITEMS_PER_STREAM)).unwrap_or(i32::MAX);
         let mut request = (self.client.scan().table_name(self.table()))
             .consistent_read(self.consistent)
-            .filter_expression("sk <= :first")
-            .expression_attribute_values(":first", wire::number(1))
             .projection_expression("pk, sk, head, entityType")
             .set_return_consumed_capacity(self.wants_capacity())
             .limit(items)
             // Going on from the end of the last stream, a page never starts in the middle of one,
             // and the rest of a long stream is not paid for.
             .set_exclusive_start_key(cursor.map(|id| wire::key(id, i64::MAX)));
+        if depth == Depth::FirstItems {
+            request = request
+                .filter_expression("sk <= :first")
+                .expression_attribute_values(":first", wire::number(1));
+        }
         if segment != Segment::ALL {
             let (index, total) = (segment.index().cast_signed(), segment.total().cast_signed());
             request = request.segment(index).total_segments(total);
@@ -53,8 +68,14 @@ impl DynamoLog {
             }
             let pk = self.partition_of(&items[0])?;
             let (prefix, id) = split_key(pk);
-            if prefix == self.space.prefix() && !is_reserved(id) {
-                page.streams.extend(self.entry(&id.into(), items).await?);
+            if prefix == self.space.prefix()
+                && !is_reserved(id)
+                && let Some(info) = self.entry(&id.into(), items).await?
+            {
+                page.streams.push(match depth {
+                    Depth::FirstItems => info,
+                    Depth::EveryEvent => self.add_types(info, items).await?,
+                });
             }
             done = Some(pk.to_owned());
         }
@@ -62,6 +83,33 @@ impl DynamoLog {
             page.cursor = Some(self.partition_of(key)?.to_owned());
         }
         Ok(page)
+    }
+
+    /// Takes the entity types from `items`, and from the events that the scan has not brought.
+    async fn add_types(&self, mut info: StreamInfo, items: &[Item]) -> Result<StreamInfo, Error> {
+        let events = items.iter().filter(|it| sequence_of(it) >= 1);
+        let run = events.zip(1..).take_while(|(it, n)| sequence_of(it) == *n);
+        let mut items = Vec::from_iter(run.map(|(it, _)| it.clone()));
+        let (id, mut seen) = (info.entity_id.clone(), 0);
+        loop {
+            info = info.with_types(
+                items
+                    .iter()
+                    .map(|it| entity_type_of(it).unwrap_or_default()),
+            );
+            seen = items.last().map_or(seen, sequence_of);
+            if seen >= info.head.get() {
+                return Ok(info);
+            }
+            let range = Range::events(&id)
+                .between(seen + 1, i64::MAX)
+                .only(&["sk", "entityType"]);
+            // Listing the stream has shown where it is now.
+            (items, _) = self.place_of(&id).query(&range, None, usize::MAX).await?;
+            if items.is_empty() {
+                return Ok(info);
+            }
+        }
     }
 
     fn partition_of<'a>(&self, item: &'a Item) -> Result<&'a str, Error> {

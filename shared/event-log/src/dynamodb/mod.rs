@@ -30,6 +30,7 @@ use aws_sdk_dynamodb::config::retry::RetryConfig;
 use jiff::Timestamp;
 
 pub use self::capacity::{Capacity, CapacityMeter};
+use self::list::Depth;
 use self::manifest::Validated;
 use self::retention::Retention;
 pub use self::space::KeySpace;
@@ -214,7 +215,17 @@ impl EventLog for DynamoLog {
         limit: usize,
     ) -> Result<StreamPage, Error> {
         crate::stream::read::check_count(limit)?;
-        self.list(segment, cursor, limit).await
+        self.list(segment, cursor, limit, Depth::FirstItems).await
+    }
+
+    async fn survey_streams(
+        &self,
+        segment: Segment,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<StreamPage, Error> {
+        crate::stream::read::check_count(limit)?;
+        self.list(segment, cursor, limit, Depth::EveryEvent).await
     }
 
     async fn read_snapshot(&self, entity_id: &EntityId) -> Result<Option<Snapshot>, Error> {

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use super::wire::{self, Item, reader};
 use super::{CONTENTION, DynamoLog, lock};
+use crate::commit::action::HEAD_SK;
 use crate::commit::once::side_partition;
-use crate::stream::item::PREFIXED;
+use crate::stream::item::{PREFIXED, split_key};
 use crate::{Details, EntityId, Error, ErrorKind, MAX_ENTITY_ID_BYTES, Sequence};
 
 /// Short enough that a prefixed item of the largest size still fits DynamoDB's limit.
@@ -65,6 +66,11 @@ impl KeySpace {
     /// The prefix, if there is one.
     pub fn prefix(&self) -> Option<&str> {
         self.prefix.as_deref()
+    }
+
+    /// Whether an item with this partition key has the space's prefix, or like it has none.
+    pub fn has_key(&self, pk: &str) -> bool {
+        split_key(pk).0 == self.prefix()
     }
 
     /// Whether the two are one place, though one may give the table's name and the other its ARN.
@@ -205,6 +211,46 @@ impl Known {
 }
 
 impl DynamoLog {
+    /// Whether an event item with this partition key is this log's: it has the log's key prefix, or
+    /// a rekey has moved its stream between that and its own, either way. Only another prefix takes requests.
+    ///
+    /// # Errors
+    ///
+    /// If a table cannot be read.
+    pub async fn owns_key(&self, pk: &str) -> Result<bool, Error> {
+        let (prefix, id) = split_key(pk);
+        let (id, table) = (EntityId::from(id), self.space.table.clone());
+        let origin = self.at(KeySpace {
+            table,
+            prefix: prefix.map(str::to_owned),
+        });
+        Ok(self.has_led_to(&id, |it| it.has_key(pk)).await?
+            || origin.has_led_to(&id, |it| it.is_same(&self.space)).await?)
+    }
+
+    /// Whether this space is wanted, or one that the stream has moved to from here.
+    async fn has_led_to(
+        &self,
+        id: &EntityId,
+        is_wanted: impl Fn(&KeySpace) -> bool,
+    ) -> Result<bool, Error> {
+        let mut place = self.clone();
+        for _ in 0..MAX_HOPS {
+            if is_wanted(&place.space) {
+                return Ok(true);
+            }
+            if place.space.check_key(id).is_err() {
+                return Ok(false);
+            }
+            let head = place.get("read a head", id.as_str(), HEAD_SK).await?;
+            if !head.is_some_and(|it| matches!(Head::of(id, &it), Ok(Head::Moved))) {
+                return Ok(false);
+            }
+            place = place.at(place.pointer(id).await?);
+        }
+        Err(elsewhere(id))
+    }
+
     /// This log, with its requests going to another space.
     pub(super) fn at(&self, space: KeySpace) -> Self {
         Self {

@@ -3,8 +3,10 @@
 
 #[cfg(feature = "dynamodb")]
 pub mod dynamodb;
+mod printable;
 pub(crate) mod retry;
 
+pub use printable::{PrintableLines, printable, shortened};
 pub use retry::{Backoff, pause};
 
 /// Ends the walk along a chain of causes that leads back to itself.
@@ -26,4 +28,21 @@ pub fn describe(error: &dyn std::error::Error) -> String {
 /// Why JSON did not decode, without any of its values.
 pub fn describe_json(error: &serde_json::Error) -> String {
     crate::json::describe(error)
+}
+
+/// Reads JSON. The error names the field, and none of the values.
+///
+/// # Errors
+///
+/// If the text is not a `T`.
+pub fn parse_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, String> {
+    crate::json::parse_naming_field(text.as_bytes())
+}
+
+/// Puts before `why` the field of `T` that `path` leads to, leaving out the keys of maps.
+pub fn in_field<T: serde::de::DeserializeOwned>(
+    path: &serde_path_to_error::Path,
+    why: String,
+) -> String {
+    crate::field::at::<T>(None, path, why)
 }

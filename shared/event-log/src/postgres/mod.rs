@@ -3,6 +3,7 @@
 mod commit;
 mod erasure;
 mod extra;
+mod login;
 mod manifest;
 mod markers;
 mod options;
@@ -20,6 +21,8 @@ use async_trait::async_trait;
 use deadpool_postgres::Pool;
 use tokio::sync::OnceCell;
 
+use self::login::Keyring;
+pub use self::login::Login;
 pub use self::options::PostgresOptions;
 use self::schema::Tables;
 use crate::{
@@ -44,6 +47,7 @@ use crate::{
 #[derive(Clone)]
 pub struct PostgresLog {
     pool: Pool,
+    keyring: Option<Keyring>,
     tables: Arc<Tables>,
     /// Set once the store is known to have been initialized.
     ready: Arc<OnceCell<bool>>,
@@ -133,6 +137,16 @@ impl EventLog for PostgresLog {
         crate::stream::read::check_count(limit)?;
         check_text("the cursor", cursor.unwrap_or_default())?;
         self.list(segment, cursor.unwrap_or_default(), limit).await
+    }
+
+    async fn survey_streams(
+        &self,
+        segment: Segment,
+        cursor: Option<&str>,
+        limit: usize,
+    ) -> Result<StreamPage, Error> {
+        let page = self.list_streams(segment, cursor, limit).await?;
+        self.add_types(page).await
     }
 
     async fn read_snapshot(&self, entity_id: &EntityId) -> Result<Option<Snapshot>, Error> {

@@ -4,12 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use deadpool_postgres::{Manager, Pool, Runtime};
+use deadpool_postgres::{ConfigConnectImpl, Manager, ManagerConfig, Pool, Runtime};
+use futures::FutureExt;
+use tokio_postgres::config::SslMode;
 
 use super::PostgresLog;
+use super::login::{Dialer, Fetch, Keyring, Login};
 use super::schema::Tables;
 use super::tls::Tls;
-use crate::Error;
+use crate::{BoxError, Error};
 
 /// Enough for the concurrent reads of one batch, and few enough that many functions fit a server.
 const DEFAULT_CONNECTIONS: usize = 8;
@@ -31,7 +34,13 @@ pub struct PostgresOptions {
     events: String,
     snapshots: String,
     connections: usize,
+    roots: Option<Vec<u8>>,
+    login: Option<Arc<Fetch>>,
 }
+
+// The one closure is only ever called, so no panic can leave the options half changed.
+impl std::panic::UnwindSafe for PostgresOptions {}
+impl std::panic::RefUnwindSafe for PostgresOptions {}
 
 impl PostgresOptions {
     /// The tables `evt_events` and `evt_snapshots` at `url`, through up to 8 connections.
@@ -41,6 +50,8 @@ impl PostgresOptions {
             events: "evt_events".into(),
             snapshots: "evt_snapshots".into(),
             connections: DEFAULT_CONNECTIONS,
+            roots: None,
+            login: None,
         }
     }
 
@@ -55,6 +66,26 @@ impl PostgresOptions {
     #[must_use]
     pub fn max_connections(mut self, connections: usize) -> Self {
         self.connections = connections;
+        self
+    }
+
+    /// Trusts only the authorities in this PEM text, and checks the server as `sslmode=verify-full`
+    /// does, whatever the URL says.
+    #[must_use]
+    pub fn root_certificates(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.roots = Some(pem.into());
+        self
+    }
+
+    /// Has `fetch` fill in the password, and the user if it likes. It is called at the start, and
+    /// again whenever the server refuses a new connection's login: a rotated password or an expired
+    /// token therefore fails no request.
+    #[must_use]
+    pub fn login<F>(mut self, fetch: impl Fn(Login) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Login, BoxError>> + Send + 'static,
+    {
+        self.login = Some(Arc::new(move |login| fetch(login).boxed()));
         self
     }
 
@@ -88,15 +119,33 @@ impl PostgresOptions {
             .get_connect_timeout()
             .copied()
             .unwrap_or(CONNECT_TIMEOUT);
-        let pool = Pool::builder(Manager::new(config, tls.connector()?))
-            .max_size(self.connections)
-            .runtime(Runtime::Tokio1)
-            .create_timeout(Some(connect_timeout))
-            .wait_timeout(Some(PATIENCE))
-            .build()
-            .map_err(Error::backend)?;
+        if self.roots.is_some() {
+            config.ssl_mode(SslMode::Require);
+        }
+        let keyring = match self.login {
+            Some(fetch) => Some(Keyring::new(fetch, &config).await?),
+            None => None,
+        };
+        let dialer = Dialer {
+            plain: ConfigConnectImpl {
+                tls: tls.connector(self.roots.as_deref())?,
+            },
+            keyring: keyring.clone(),
+        };
+        let pool = Pool::builder(Manager::from_connect(
+            config,
+            dialer,
+            ManagerConfig::default(),
+        ))
+        .max_size(self.connections)
+        .runtime(Runtime::Tokio1)
+        .create_timeout(Some(connect_timeout))
+        .wait_timeout(Some(PATIENCE))
+        .build()
+        .map_err(Error::backend)?;
         let log = PostgresLog {
             pool,
+            keyring,
             tables: Arc::new(tables),
             ready: Arc::default(),
             has_markers: Arc::default(),

@@ -180,6 +180,21 @@ impl PostgresLog {
         ))
     }
 
+    pub(super) async fn add_types(&self, mut page: StreamPage) -> Result<StreamPage, Error> {
+        let sql = format!(
+            "SELECT ARRAY(SELECT DISTINCT entity_type FROM {} WHERE entity_id = listed.id)
+             FROM unnest($1) WITH ORDINALITY AS listed (id, place) ORDER BY place",
+            self.tables.events
+        );
+        let ids = Vec::from_iter(page.streams.iter().map(|it| it.entity_id.as_str()));
+        let rows = self.query(&sql, &[(&ids, Type::TEXT_ARRAY)]).await?;
+        let streams = page.streams.into_iter().zip(&rows);
+        page.streams = streams
+            .map(|(info, row)| Ok(info.with_types(column::<Vec<&str>>(row, 0)?)))
+            .collect::<Result<_, Error>>()?;
+        Ok(page)
+    }
+
     /// A log from before heads existed must not pass for an empty one.
     async fn check_has_heads(&self) -> Result<(), Error> {
         let rows = self.query(&self.select_has_streams(), &[]).await?;

@@ -27,6 +27,11 @@ pub(super) enum Lock {
     Schema,
 }
 
+const REFUSED_LOGIN: [SqlState; 2] = [
+    SqlState::INVALID_PASSWORD,
+    SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
+];
+
 const ENTITY_LOCKS: i32 = 1_702_261_760;
 const CONTROL_LOCKS: i32 = 1_702_261_761;
 const SCHEMA_LOCKS: i32 = 1_702_261_762;
@@ -93,7 +98,14 @@ pub(super) fn or_empty<T: Default>(result: Result<T, Error>) -> Result<T, Error>
 
 impl PostgresLog {
     pub(super) async fn connection(&self) -> Result<Object, Error> {
-        self.pool.get().await.map_err(|error| match error {
+        let mut connection = self.pool.get().await;
+        if let (Err(PoolError::Backend(error)), Some(keyring)) = (&connection, &self.keyring)
+            && error.code().is_some_and(|it| REFUSED_LOGIN.contains(it))
+        {
+            keyring.renew().await?;
+            connection = self.pool.get().await;
+        }
+        connection.map_err(|error| match error {
             PoolError::Backend(error) => failure(error)
                 .with_kind(ErrorKind::Backend)
                 .noting("cannot connect"),

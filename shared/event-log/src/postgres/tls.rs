@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
@@ -73,15 +73,22 @@ impl Tls {
         ))
     }
 
-    pub(super) fn connector(&self) -> Result<MakeRustlsConnect, Error> {
+    /// `given` is PEM text that takes the place of what the URL says.
+    pub(super) fn connector(&self, given: Option<&[u8]>) -> Result<MakeRustlsConnect, Error> {
         #[allow(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but starts far faster"
         )]
         let provider = crypto::ring::default_provider();
         let verifier = Verifier {
-            roots: self.authorities.as_deref().map(load_roots).transpose()?,
-            checks_name: self.checks_name,
+            roots: match given {
+                Some(pem) => Some(roots(
+                    "the root certificates",
+                    CertificateDer::pem_slice_iter(pem).collect(),
+                )?),
+                None => self.authorities.as_deref().map(load_roots).transpose()?,
+            },
+            checks_name: self.checks_name || given.is_some(),
             algorithms: provider.signature_verification_algorithms,
         };
         let config = ClientConfig::builder_with_provider(Arc::new(provider))
@@ -95,13 +102,19 @@ impl Tls {
 }
 
 fn load_roots(source: &str) -> Result<RootCertStore, Error> {
-    let refuse = |why: String| Error::argument(format!("cannot use sslrootcert {source:?}: {why}"));
     let certificates = match source {
-        SYSTEM => rustls_native_certs::load_native_certs().certs,
-        path => CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect)
-            .map_err(|error| refuse(error.to_string()))?,
+        SYSTEM => Ok(rustls_native_certs::load_native_certs().certs),
+        path => CertificateDer::pem_file_iter(path).and_then(Iterator::collect),
     };
+    roots(&format!("sslrootcert {source:?}"), certificates)
+}
+
+fn roots(
+    name: &str,
+    certificates: Result<Vec<CertificateDer<'_>>, pem::Error>,
+) -> Result<RootCertStore, Error> {
+    let refuse = |why: String| Error::argument(format!("cannot use {name}: {why}"));
+    let certificates = certificates.map_err(|error| refuse(error.to_string()))?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates);
     if roots.is_empty() {

@@ -2,14 +2,16 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
 
 use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IgnoredAny, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserializer, Serialize};
 use serde_json::value::RawValue;
+use serde_path_to_error::Track;
 
 use crate::json::{self, Object};
-use crate::{Error, Event, NewEvent, ReplayPhase};
+use crate::{Error, Event, NewEvent, ReplayPhase, field};
 
 /// An enum of the events of one entity type.
 ///
@@ -126,15 +128,22 @@ fn split_variant(event: &impl Serialize) -> Result<(String, String), serde_json:
 }
 
 fn decode_variant<E: DeserializeOwned>(name: &str, payload: &[u8]) -> Result<E, String> {
-    E::deserialize(Variant { name, payload })
-        .or_else(|error| match json::mend_surrogates(payload) {
-            Some(mended) => E::deserialize(Variant {
-                name,
-                payload: &mended,
-            }),
-            None => Err(error),
+    E::deserialize(Variant {
+        name,
+        payload,
+        track: None,
+    })
+    .or_else(|_| {
+        // Keeping track of the field is slow, so only this second look does.
+        let (mended, mut track) = (json::mend_surrogates(payload), Track::new());
+        let payload = mended.as_deref().unwrap_or(payload);
+        E::deserialize(Variant {
+            name,
+            payload,
+            track: Some(&mut track),
         })
-        .map_err(|error| json::describe(&error))
+        .map_err(|error| field::at::<E>(Some(name), &track.path(), json::describe(&error)))
+    })
 }
 
 /// Learns an enum's variant names from its derived `Deserialize`.
@@ -167,19 +176,37 @@ impl<'de> Deserializer<'de> for Probe<'_> {
 struct Variant<'de> {
     name: &'de str,
     payload: &'de [u8],
+    track: Option<&'de mut Track>,
 }
 
-type PayloadParser<'de> = serde_json::Deserializer<serde_json::de::SliceRead<'de>>;
-
 impl<'de> Variant<'de> {
-    fn parse<T>(
-        self,
-        read: impl FnOnce(&mut PayloadParser<'de>) -> serde_json::Result<T>,
-    ) -> serde_json::Result<T> {
+    fn parse<S: DeserializeSeed<'de>>(self, seed: S) -> serde_json::Result<S::Value> {
         let mut parser = serde_json::Deserializer::from_slice(self.payload);
-        let value = read(&mut parser)?;
+        let value = match self.track {
+            None => seed.deserialize(&mut parser)?,
+            Some(track) => {
+                seed.deserialize(serde_path_to_error::Deserializer::new(&mut parser, track))?
+            }
+        };
         parser.end()?;
         Ok(value)
+    }
+}
+
+/// The visitor of a variant's fields, with the form that they take in JSON.
+enum Content<V> {
+    List(V),
+    Object(V),
+}
+
+impl<'de, V: Visitor<'de>> DeserializeSeed<'de> for Content<V> {
+    type Value = V::Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<V::Value, D::Error> {
+        match self {
+            Self::List(visitor) => parser.deserialize_seq(visitor),
+            Self::Object(visitor) => parser.deserialize_map(visitor),
+        }
     }
 }
 
@@ -215,7 +242,7 @@ impl<'de> de::VariantAccess<'de> for Variant<'de> {
     fn unit_variant(self) -> serde_json::Result<()> {
         // Other languages write "no content" as `null` or as nothing at all.
         if !self.payload.is_empty() {
-            self.parse(|parser| Option::<Object<IgnoredAny>>::deserialize(parser))?;
+            self.parse(PhantomData::<Option<Object<IgnoredAny>>>)?;
         }
         Ok(())
     }
@@ -224,11 +251,11 @@ impl<'de> de::VariantAccess<'de> for Variant<'de> {
         self,
         seed: S,
     ) -> serde_json::Result<S::Value> {
-        self.parse(|parser| seed.deserialize(parser))
+        self.parse(seed)
     }
 
     fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> serde_json::Result<V::Value> {
-        self.parse(|parser| parser.deserialize_seq(visitor))
+        self.parse(Content::List(visitor))
     }
 
     fn struct_variant<V: Visitor<'de>>(
@@ -236,6 +263,6 @@ impl<'de> de::VariantAccess<'de> for Variant<'de> {
         _fields: &'static [&'static str],
         visitor: V,
     ) -> serde_json::Result<V::Value> {
-        self.parse(|parser| parser.deserialize_map(visitor))
+        self.parse(Content::Object(visitor))
     }
 }

@@ -69,6 +69,26 @@ impl Event {
         self.metadata.timestamp.parse().ok()
     }
 
+    /// Checks that it has an entity type and a type. Another writer's may not, and then no code
+    /// can tell whether it is meant for it.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidRecord`, naming the one that it lacks.
+    pub fn check_types(&self) -> Result<(), Error> {
+        let types = [
+            ("entityType", &self.entity_type),
+            ("type", &self.event_type),
+        ];
+        match types.iter().find(|(_, it)| it.is_empty()) {
+            None => Ok(()),
+            Some((name, _)) => {
+                let why = format!("`{name}` is missing or empty");
+                Err(Error::broken_event(&self.entity_id, self.sequence, why))
+            }
+        }
+    }
+
     /// The event as JSON, with the payload in base64: the `detail` of its envelope.
     pub fn to_json(&self) -> String {
         let mut out = String::with_capacity(self.json_capacity());

@@ -1,5 +1,7 @@
 //! Pages of events and of streams, and reads that span pages.
 
+use std::collections::BTreeSet;
+
 use futures::stream::BoxStream;
 
 use crate::{EntityId, Error, Event, Sequence, Upcasters};
@@ -161,6 +163,9 @@ pub struct StreamInfo {
     pub entity_type: String,
     /// Its highest sequence.
     pub head: Sequence,
+    /// Further entity types among its events, as when two entities were given one id. Only a
+    /// [survey](crate::EventLog::survey_streams) finds them. An event without one counts as `""`.
+    pub other_types: BTreeSet<String>,
 }
 
 impl StreamInfo {
@@ -174,7 +179,27 @@ impl StreamInfo {
             entity_id: entity_id.into(),
             entity_type: entity_type.into(),
             head,
+            other_types: BTreeSet::new(),
         }
+    }
+
+    /// Whether it may have events of an entity type that is wanted. One that has none may be of any.
+    pub fn may_hold(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        is_wanted(&self.entity_type)
+            || self
+                .other_types
+                .iter()
+                .any(|it| it.is_empty() || is_wanted(it))
+    }
+
+    /// Takes in the entity types of its events.
+    pub(crate) fn with_types<'a>(mut self, types: impl IntoIterator<Item = &'a str>) -> Self {
+        for name in types {
+            if (name.is_empty() || name != self.entity_type) && !self.other_types.contains(name) {
+                self.other_types.insert(name.to_owned());
+            }
+        }
+        self
     }
 }
 

@@ -138,3 +138,58 @@ fn upcasters_chain_by_version_and_keep_to_their_types() {
         event("Unit", "{}")
     );
 }
+
+#[test]
+fn a_fault_names_its_field_and_neither_a_value_nor_the_key_of_a_map() {
+    #[derive(Debug, Serialize, Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Line {
+        unit_cents: i64,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    enum Basket {
+        Filled {
+            lines: Option<Vec<Line>>,
+            gifts: Option<std::collections::BTreeMap<String, Line>>,
+        },
+        Wrapped(Line),
+    }
+    impl DomainEvent for Basket {
+        const ENTITY_TYPE: &'static str = "shape";
+    }
+    for (event_type, payload, expected) in [
+        (
+            "Filled",
+            r#"{"lines":[{"unitCents":1},{"unitCents":"secret"}]}"#,
+            "in `lines[1].unitCents`: expected i64",
+        ),
+        (
+            "Filled",
+            r#"{"gifts":{"secret":{"unitCents":2.5}}}"#,
+            "in `gifts`: expected i64",
+        ),
+        ("Filled", r#"{"secret":[1,}"#, "version 1): expected value"),
+        (
+            "Wrapped",
+            r#"{"unitCents":2.0}"#,
+            "in `unitCents`: expected i64",
+        ),
+    ] {
+        let error = event(event_type, payload)
+            .decode::<Basket>()
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains(expected) && !error.contains("secret"),
+            "{error}"
+        );
+    }
+    let error =
+        Event::from_envelope(r#"{"detail":{"metadata":{"extensions":{"secret":7}}}}"#).unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("in `detail.metadata.extensions`: expected"),
+        "{error}"
+    );
+}

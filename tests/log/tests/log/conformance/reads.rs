@@ -15,6 +15,7 @@ on_every_back_end!(
     the_latest_events_come_oldest_first,
     a_streamed_read_upcasts_and_stops_at_its_first_error,
     every_stream_is_listed_once,
+    a_survey_finds_another_entity_type_anywhere_in_a_stream,
 );
 
 async fn a_page_keeps_to_its_range_and_limit(store: &Store) {
@@ -174,4 +175,38 @@ async fn every_stream_is_listed_once(store: &Store) {
         log.list_streams(Segment::ALL, None, 0).await,
         InvalidArgument,
     );
+}
+
+async fn a_survey_finds_another_entity_type_anywhere_in_a_stream(store: &Store) {
+    let log = store.open().await;
+    for (id, kind, events) in [
+        ("mixed", "order", 40),
+        ("mixed", "parcel", 1),
+        ("mixed", "order", 2),
+        ("plain", "order", 40),
+    ] {
+        log.append(Append::new(id, kind).events((0..events).map(deposit)))
+            .await
+            .unwrap();
+    }
+    for limit in [1, 100] {
+        let (mut found, mut cursor) = (Vec::new(), None);
+        loop {
+            let page = log
+                .survey_streams(Segment::ALL, cursor.as_deref(), limit)
+                .await
+                .unwrap();
+            found.extend(
+                page.streams
+                    .iter()
+                    .map(|it| (it.entity_id.to_string(), it.may_hold(|it| it == "parcel"))),
+            );
+            cursor = page.cursor;
+            if cursor.is_none() {
+                break;
+            }
+        }
+        found.sort();
+        assert_eq!(found, [("mixed".into(), true), ("plain".into(), false)]);
+    }
 }
