@@ -69,6 +69,7 @@ mod explain;
 mod fold;
 mod follower;
 mod format;
+mod known;
 mod mutex;
 mod names;
 pub mod operate;
@@ -113,5 +114,7 @@ pub use error::{BoxError, Error, ErrorKind};
 #[doc(hidden)]
 pub use react::serve;
 // Programs also name these at the crate's root.
+#[doc(hidden)]
+pub use known::KnownEvents;
 #[doc(hidden)]
 pub use {declare::*, operate::FindingKind as Fault, operate::*, read::*};

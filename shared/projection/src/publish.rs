@@ -15,10 +15,11 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use crate::deadline::{by, wind_down};
+use crate::definition::check_time;
 use crate::engine::OrderedSink;
 use crate::format::checkpoint::Checkpoint;
 use crate::mutex::lock;
-use crate::pass::{Gap, Lane, Next, Pass, Portion, Purpose, Scope, SharedEvent};
+use crate::pass::{Gap, Lane, Next, Pass, Portion, Purpose, Scope, SharedEvent, Wanted};
 use crate::reason::Brief;
 use crate::store::limits::MAX_ACTIONS;
 use crate::{Application, Error, ErrorKind, user_code};
@@ -56,9 +57,28 @@ enum Move {
     Send(Message),
     /// Go on to this checkpoint without sending.
     Pass(Sequence),
-    /// Start at this event, since the log no longer has those before it.
-    Start(Sequence),
+    /// Start at this event, if the log has lost those before it for good.
+    Start(Oldest),
     Fail(String),
+}
+
+/// The event after a hole at the start of what a stream is to send.
+#[derive(Clone, Copy)]
+struct Oldest {
+    sequence: Sequence,
+    /// It is so old that no commit before it can still be under way.
+    has_landed: bool,
+}
+
+impl Oldest {
+    /// Whether the hole is there to stay, and not a commit that shows in part. A compaction leaves a
+    /// snapshot that covers it. Of a type that is kept whole, it can only be one from long ago.
+    fn follows_lasting_hole(self, is_kept_whole: bool, is_covered: bool) -> bool {
+        match is_kept_whole {
+            true => is_covered && self.has_landed,
+            false => is_covered || self.has_landed,
+        }
+    }
 }
 
 impl<'a> Publishing<'a> {
@@ -312,35 +332,64 @@ impl<'a> Publishing<'a> {
         (outcomes, timed_out && took_some)
     }
 
-    /// Takes each of these lanes over the hole before its oldest event. A log that never had that
-    /// event is the wrong log, and its hole proves nothing.
+    /// Takes each of these lanes over the hole before its oldest event, or fails it there.
     async fn start_all(
         &self,
         lanes: &mut [Lane],
-        starts: Vec<(usize, Sequence)>,
+        starts: Vec<(usize, Oldest)>,
         failures: &mut Vec<(usize, Sequence, String)>,
     ) -> Result<(), Error> {
-        let engine = self.pass.engine;
-        let heads: Vec<_> = starts
+        let checks = starts
             .iter()
-            .map(|(place, _)| engine.log().head(&lanes[*place].stream))
-            .collect();
-        let heads: Vec<_> = stream::iter(heads)
-            .buffered(engine.settings().concurrency)
+            .map(|(place, oldest)| self.start_fault(&lanes[*place], *oldest));
+        let faults: Vec<_> = stream::iter(Vec::from_iter(checks))
+            .buffered(READS_AT_ONCE)
             .try_collect()
             .await?;
-        for ((place, oldest), head) in starts.into_iter().zip(heads) {
-            if head >= oldest {
-                lanes[place].advance(oldest.previous());
-                continue;
+        for ((place, oldest), fault) in starts.into_iter().zip(faults) {
+            match fault {
+                None => lanes[place].advance(oldest.sequence.previous()),
+                Some(reason) => failures.push((place, lanes[place].at.next(), reason)),
             }
-            let reason = format!(
-                "event {oldest} was delivered, but the log has the stream only through {head}; \
-                 are the events table and the key prefix right?"
-            );
-            failures.push((place, lanes[place].at.next(), reason));
         }
         Ok(())
+    }
+
+    /// Why the lane may not start at `oldest`. A log that never had that event is the wrong log, and
+    /// its hole proves nothing.
+    async fn start_fault(&self, lane: &Lane, oldest: Oldest) -> Result<Option<String>, Error> {
+        let (engine, Oldest { sequence, .. }) = (self.pass.engine, oldest);
+        let (snapshot, head) = engine.log().read_snapshot_and_head(&lane.stream).await?;
+        if head < sequence {
+            return Ok(Some(format!(
+                "event {sequence} was delivered, but the log has the stream only through {head}; \
+                 are the events table and the key prefix right?"
+            )));
+        }
+        let wanted = Wanted {
+            stream: &lane.stream,
+            after: sequence.previous(),
+            through: sequence,
+            events: 1,
+            bytes: 1,
+        };
+        let events = self.pass.history.fetch(wanted).await?.unwrap_or_default();
+        let mut kept_whole = engine.log().manifest().await?.history_dependent;
+        kept_whole.extend(engine.application().history_dependent_types());
+        let is_kept_whole = events
+            .iter()
+            .any(|it| kept_whole.contains(&it.event.entity_type));
+        let is_covered = snapshot.is_some_and(|it| it.event_sequence >= sequence.previous());
+        let lasts = oldest.follows_lasting_hole(is_kept_whole, is_covered);
+        if lasts && !is_covered {
+            let (stream, start) = (lane.stream.as_str(), sequence.get());
+            tracing::warn!(
+                stream,
+                start,
+                "publishing starts after a hole that no snapshot covers"
+            );
+        }
+        Ok((!lasts).then(|| Gap::Hole { resumes: None }.reason(lane.at.next())))
     }
 
     async fn save(&self, lanes: &[Lane], stored: &mut [Checkpoint], at_once: usize) {
@@ -376,6 +425,7 @@ impl<'a> Publishing<'a> {
         if let Some(through) = lane.skip(next) {
             return Move::Pass(through);
         }
+        let has_landed = |time| time < pass.engine.now().checked_sub(LANDED).ok();
         let event = match next {
             Next::Event(shared) => &shared.event,
             // The stream starts at its oldest surviving live event. Past its very beginning, a hole
@@ -385,16 +435,21 @@ impl<'a> Publishing<'a> {
                 Gap::Hole {
                     resumes: Some((oldest, time)),
                 },
-            ) if lane.at == Sequence::ZERO
-                || (*waiting && *time < pass.engine.now().checked_sub(LANDED).ok()) =>
-            {
-                return Move::Start(*oldest);
+            ) if lane.at == Sequence::ZERO || (*waiting && has_landed(*time)) => {
+                return Move::Start(Oldest {
+                    sequence: *oldest,
+                    // Without a time, only the history before it says that it is old.
+                    has_landed: has_landed(*time) && (time.is_some() || lane.at > Sequence::ZERO),
+                });
             }
             Next::Gap(sequence, gap) => return Move::Fail(gap.reason(*sequence)),
         };
         let application = pass.engine.application();
-        if *waiting || !application.filter().matches(event) {
+        if !application.filter().matches(event) {
             return Move::Pass(event.sequence);
+        }
+        if *waiting {
+            return check_time(event).map_or_else(Move::Fail, |()| Move::Pass(event.sequence));
         }
         message(application, event, &self.ordered.source, &*self.sink)
             .map_or_else(Move::Fail, |message| {

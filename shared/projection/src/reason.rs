@@ -6,14 +6,8 @@ use std::fmt;
 const MAX_REASON_BYTES: usize = 1_000;
 const MAX_NAME_BYTES: usize = 100;
 
-/// Cuts out the middle of a long reason: its start says what was being done, and its end why that failed.
 pub(crate) fn shortened(reason: String) -> String {
-    if reason.len() <= MAX_REASON_BYTES {
-        return reason;
-    }
-    let start = reason.floor_char_boundary(MAX_REASON_BYTES / 2);
-    let end = reason.ceil_char_boundary(reason.len() - MAX_REASON_BYTES / 2);
-    format!("{}…{}", &reason[..start], &reason[end..])
+    foldstream_log::failure::shortened(&reason, MAX_REASON_BYTES)
 }
 
 /// Quotes a key, an id or a type, or only the start of a long one, which leaves room for the cause.

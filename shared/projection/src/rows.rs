@@ -198,7 +198,8 @@ impl<R: Clone + 'static> Rows<R> {
     /// # Errors
     ///
     /// As [`get`](Self::get), and [`Unfoldable`](ErrorKind::Unfoldable) if an event up to
-    /// `position` fails or is not in the log.
+    /// `position` fails or is missing. [`InvalidArgument`](ErrorKind::InvalidArgument) if the stream
+    /// ends before `position`.
     pub async fn get_at_least(
         &self,
         key: &str,

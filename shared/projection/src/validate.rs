@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::definition::{Definition, upcaster_fault};
 use crate::format::row::is_bookkeeping;
-use crate::outbox::HandlerKind;
-use crate::{Application, Destination, Error, ErrorKind, Placement};
+use crate::{Application, Error, ErrorKind, Placement};
 
 /// SQS keeps a message for at most this long, so no redelivery from a queue comes later.
 const MIN_IN_ROW_EXPIRY: Duration = Duration::from_secs(14 * 24 * 3_600);
@@ -24,25 +23,7 @@ impl Application {
     /// Names the projection or the upcaster, and what is wrong with it.
     pub fn validate(&self) -> Result<(), Error> {
         self.check_runnable()?;
-        let sources = self.projections.iter().flat_map(|(_, it)| &it.sources);
-        let mut known: Vec<_> = sources.map(|it| it.vocabulary).collect();
-        known.extend(self.aggregates.vocabularies());
-        known.extend(
-            self.served
-                .commands
-                .values()
-                .map(|(vocabulary, _)| *vocabulary),
-        );
-        for kind in self
-            .destinations
-            .values()
-            .filter_map(Destination::handler_kind)
-        {
-            if let HandlerKind::Process(vocabulary) = kind {
-                known.push(vocabulary);
-            }
-        }
-        let fault = upcaster_fault(&self.upcasters, &known);
+        let fault = upcaster_fault(&self.upcasters, &self.vocabularies());
         fault.map_or(Ok(()), |it| {
             Err(Error::new(ErrorKind::InvalidApplication, it))
         })

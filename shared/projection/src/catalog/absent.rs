@@ -7,6 +7,7 @@ use foldstream_log::Sequence;
 
 use super::record::ROWS;
 use super::{Build, Fact, Reading, Risk};
+use crate::definition::check_time;
 use crate::follower::Follower;
 use crate::format::catalog::{ANY_TYPE, Entry, VersionState};
 use crate::format::checkpoint::Checkpoint;
@@ -45,7 +46,8 @@ fn concerns<'a>(
     for entry in absent.filter(|it| it.from_queue == (feed == Feed::Subscriber)) {
         let is_waived = entry.waived || build.accepts(&entry.consumer(), Risk::Removal);
         let is_owed = |it: &Arc<SharedEvent>| {
-            let time = it.event.time();
+            // A delivered event whose time cannot be read is most likely a new one.
+            let time = check_time(&it.event).map_or(Some(reading.at), |()| it.event.time());
             !is_waived
                 && ((time >= engine.live_from && entry.holds.contains(time))
                     || entry.may_owe_timer(time))

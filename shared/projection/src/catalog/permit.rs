@@ -7,9 +7,9 @@ use super::build::{Acceptance, Build, Declared};
 use super::compare::stranger;
 use super::record::{Fact, INDEX};
 use super::{Reading, Risk, Times};
-use crate::Consumer;
 use crate::format::catalog::{ANY_TYPE, Entry, VersionState};
 use crate::reason::Brief;
+use crate::{Consumer, EffectWindow};
 
 /// Why an event cannot simply be handled.
 pub(crate) enum Objection {
@@ -180,6 +180,14 @@ impl<'a> Permit<'a> {
             )),
             None => Ok(()),
         }
+    }
+
+    /// Whether an event's time has a say in whether this version causes its effects.
+    pub(crate) fn goes_by_time(&self) -> bool {
+        let is_bounded = |times: &Times| times.windows().iter().any(|it| *it != EffectWindow::ALL);
+        let mut versions = self.reading.lineage.named(&self.declared.name);
+        is_bounded(&self.declared.window)
+            || versions.any(|it| is_bounded(&it.holds) || is_bounded(&it.spent))
     }
 
     /// Whether the effects of an event of this time are caused, or else left out.

@@ -26,6 +26,7 @@ pub(crate) use timer::{Asked, TimerDefinition, TimerKey};
 pub use timer::{MAX_TIMERS_PER_ROW, Timer};
 pub(crate) use vocabulary::{Vocabulary, upcaster_fault};
 pub use window::EffectWindow;
+pub(crate) use window::check_time;
 
 use crate::store::Item;
 use crate::{Consumer, RowId};
@@ -94,6 +95,11 @@ impl Definition {
 
     pub(crate) fn row_id(&self, key: &str) -> RowId {
         RowId::new(&self.name, self.version, key)
+    }
+
+    /// Whether the stream may have events for one of the sources.
+    pub(crate) fn may_fold(&self, stream: &foldstream_log::StreamInfo) -> bool {
+        stream.may_hold(|it| self.source_of(it).is_some())
     }
 
     /// The place among the sources of the one that takes this entity type.

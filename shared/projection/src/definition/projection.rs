@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldstream_log::failure::in_field;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -62,9 +63,13 @@ impl<R: Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Projection
             shape: None,
             fields: super::fields::of::<R>(),
             encode: |row| serde_dynamo::to_item(typed::<R>(row)).map_err(|error| error.to_string()),
-            decode: |item| match serde_dynamo::from_item::<_, R>(item) {
-                Ok(row) => Ok(Arc::new(row) as Value),
-                Err(error) => Err(without_values(&error)),
+            decode: |item| {
+                let row = serde_dynamo::AttributeValue::M(item);
+                let row = serde_dynamo::Deserializer::from_attribute_value(row);
+                match serde_path_to_error::deserialize::<_, R>(row) {
+                    Ok(row) => Ok(Arc::new(row) as Value),
+                    Err(error) => Err(in_field::<R>(error.path(), without_values(error.inner()))),
+                }
             },
             to_json: |row| serde_json::to_string(typed::<R>(row)),
         };

@@ -1,30 +1,39 @@
 //! The event types that an application reads, and whether its upcasters fit them.
 
-use foldstream_log::{DomainEvent, Upcasters};
+use std::any::TypeId;
+
+use foldstream_log::{DomainEvent, Event, Upcasters};
 
 /// What one [`DomainEvent`] enum reads.
 #[derive(Clone, Copy)]
 pub(crate) struct Vocabulary {
-    entity_type: &'static str,
-    event_types: &'static [&'static str],
+    pub(crate) enum_id: TypeId,
+    pub(crate) entity_type: &'static str,
+    pub(crate) event_types: &'static [&'static str],
     version: fn(&str) -> i64,
+    /// Says why an event of one of these types does not decode.
+    pub(crate) check: fn(&Event) -> Result<(), String>,
 }
 
 impl Vocabulary {
     pub(crate) fn of<E: DomainEvent>() -> Self {
         Self {
+            enum_id: TypeId::of::<E>(),
             entity_type: E::ENTITY_TYPE,
             event_types: foldstream_log::event_types::<E>().unwrap_or_default(),
             version: E::version,
+            check: |event| event.decode::<E>().map(drop).map_err(|it| it.to_string()),
         }
     }
 
     /// For a source that decodes nothing.
     pub(crate) fn any(entity_type: &'static str) -> Self {
         Self {
+            enum_id: TypeId::of::<()>(),
             entity_type,
             event_types: &[],
             version: |_| 1,
+            check: |_| Ok(()),
         }
     }
 }

@@ -1,6 +1,16 @@
 //! Which events may cause effects.
 
+use foldstream_log::Event;
 use jiff::Timestamp;
+
+/// Says why the event cannot be held against a window, if it has a timestamp that cannot be read.
+/// To count it as the oldest, like one that has none, would pass a live event over in silence.
+pub(crate) fn check_time(event: &Event) -> Result<(), String> {
+    match event.metadata.timestamp.is_empty() || event.time().is_some() {
+        true => Ok(()),
+        false => Err("its `metadata.timestamp` is not an RFC 3339 time with an offset, so it cannot be held against LIVE_FROM or a window; correct it in the log, or skip the event".to_owned()),
+    }
+}
 
 /// The events that may cause a projection's effects, by their timestamp. Events outside it are
 /// folded in silence, whichever way they reach the row. An event with no timestamp counts as the oldest.

@@ -300,9 +300,14 @@ impl Engine {
         let Reading {
             lineage, others, ..
         } = self.look_at_catalog().await?;
+        let has_source = |it: &Entry| {
+            it.sources
+                .keys()
+                .any(|name| survey.entity_types.contains(name))
+        };
         let may_hold = |it: &&Entry| {
             let is_unknown = it.layout.is_none() && !self.runs(&it.consumer());
-            let may_fold = is_unknown || it.sources.contains_key(&survey.entity_type);
+            let may_fold = is_unknown || has_source(it);
             may_fold
                 && (it.state != VersionState::Dropped || it.is_emptying)
                 && !survey.rows.contains_key(&it.consumer())
@@ -312,9 +317,10 @@ impl Engine {
             .iter()
             .filter(may_hold)
             .map(Entry::consumer);
-        let adopted = lineage.versions.iter().filter(|it| {
-            it.state == VersionState::Dropped && it.sources.contains_key(&survey.entity_type)
-        });
+        let adopted = lineage
+            .versions
+            .iter()
+            .filter(|it| it.state == VersionState::Dropped && has_source(it));
         erased.kept.extend(adopted.map(|it| {
             format!(
                 "the rows that {} has left in its adopted table",

@@ -7,6 +7,7 @@ use foldstream_log::{DomainEvent, Erasure, Event, NewEvent};
 use serde_json::json;
 use serde_json::value::RawValue;
 
+use crate::definition::Vocabulary;
 use crate::{Application, user_code};
 
 /// The payload that an event gets if the application cannot read it.
@@ -20,7 +21,7 @@ enum Encodings {
 }
 
 pub(crate) struct Redaction {
-    decodes: fn(&Event) -> Result<(), String>,
+    pub(crate) vocabulary: Vocabulary,
     redact: Box<Redact>,
 }
 
@@ -79,12 +80,7 @@ impl Application {
             })
         };
         let redaction = Redaction {
-            decodes: |event| {
-                event
-                    .decode::<E>()
-                    .map(drop)
-                    .map_err(|error| error.to_string())
-            },
+            vocabulary: Vocabulary::of::<E>(),
             redact: Box::new(redact),
         };
         self.redactions.insert(E::ENTITY_TYPE, Arc::new(redaction));
@@ -125,7 +121,7 @@ impl Application {
                 .upcasters
                 .apply(stored.clone())
                 .map_err(|error| error.to_string())?;
-            (redaction.decodes)(&upcast).map(|()| upcast)
+            (redaction.vocabulary.check)(&upcast).map(|()| upcast)
         });
         let encodings = upcast
             .as_ref()

@@ -24,6 +24,8 @@ pub(super) struct Survey {
     pub(super) newest: Option<Timestamp>,
     /// Of its first event, or else of its snapshot.
     pub(super) entity_type: String,
+    /// That, and those of all its other events.
+    pub(super) entity_types: BTreeSet<String>,
     /// Whether it has every event from the first.
     pub(super) is_whole: bool,
     /// The events that still hold personal data.
@@ -164,6 +166,7 @@ impl Engine {
                 survey.entity_type.clone_from(&event.entity_type);
                 evolve = application.aggregates.trial(&event.entity_type);
             }
+            survey.entity_types.insert(event.entity_type.clone());
             survey.is_whole &= event.sequence == last.next();
             (last, survey.newest) = (event.sequence, survey.newest.max(event.time()));
             let refuse = |why: String| refusal_at(erasure, &event, why);
@@ -199,6 +202,7 @@ impl Engine {
             }
         }
         survey.is_whole &= last == head;
+        survey.entity_types.insert(survey.entity_type.clone());
         for (consumer, trial) in trials {
             let unstorable = |why| {
                 refusal(

@@ -254,13 +254,13 @@ impl Engine {
             tell(Telling::WholeLog(count));
             let page = self
                 .log()
-                .list_streams(Segment::ALL, cursor.as_deref(), STREAMS_PER_PAGE)
+                .survey_streams(Segment::ALL, cursor.as_deref(), STREAMS_PER_PAGE)
                 .await?;
             count += page.streams.len() as u64;
             let streams = page
                 .streams
                 .into_iter()
-                .filter(|it| definition.source_of(&it.entity_type).is_some());
+                .filter(|it| definition.may_fold(it));
             let pass = Follower::within(self, MEMORY).pass(definition.consumer());
             let heads = streams.map(|it| (it.head, it.entity_id)).collect();
             for walk in Walk::start_all(&pass, definition, stored, heads).await? {

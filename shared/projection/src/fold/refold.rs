@@ -15,6 +15,7 @@ use crate::format::checkpoint::Checkpoint;
 use crate::format::row::{self, Row};
 use crate::mutex::lock;
 use crate::pass::{Lane, Portion, Purpose, Scope, SharedEvent, Wanted};
+use crate::reason::Brief;
 use crate::store::limits;
 use crate::{Error, ErrorKind, Placement, Risk};
 
@@ -58,7 +59,20 @@ impl Fold<'_> {
         if checkpoint >= position.sequence {
             return Ok(row);
         }
-        match self.source_at(stream, position.sequence).await? {
+        let source = self.source_at(stream, position.sequence).await;
+        if source
+            .as_ref()
+            .is_err_and(|it| it.kind() == ErrorKind::Unfoldable)
+        {
+            let head = self.pass.engine.log().head(stream).await?;
+            if head < position.sequence {
+                return Err(Error::invalid(format!(
+                    "the log has no event {:?}: that stream ends at {head}",
+                    Brief(&position.to_string())
+                )));
+            }
+        }
+        match source? {
             Some(source) => {
                 self.refold(row, source, stream, checkpoint, position.sequence)
                     .await

@@ -9,7 +9,7 @@ use super::draft::{Draft, Evolved};
 use super::input::{Input, InputEvents};
 use super::{Rules, fire};
 use crate::catalog::{Acceptance, Fact, Objection};
-use crate::definition::Verdict;
+use crate::definition::{Verdict, check_time};
 use crate::format::audit::Audit;
 use crate::format::checkpoint::Checkpoint;
 use crate::format::marks::Restores;
@@ -348,8 +348,16 @@ impl Step {
         let permit = rules
             .permit
             .filter(|_| rules.live_from.is_some_and(|from| time >= from));
+        let goes_by_time =
+            |from: Option<_>| from.is_some() || rules.permit.is_some_and(|it| it.goes_by_time());
+        let time_fault = check_time(&event.event)
+            .err()
+            .filter(|_| rules.live_from.is_some_and(goes_by_time));
         if !keys.is_empty() {
             self.heed(permit.map(|it| it.check_quiet(time)))?;
+            if time_fault.is_some() {
+                self.heed(rules.permit.map(|it| it.check_quiet(Some(rules.now))))?;
+            }
         }
         let (mut changes, mut actions, mut muted) = (Vec::new(), self.actions + extra, 0);
         for key in keys {
@@ -357,6 +365,12 @@ impl Step {
             *evolved += 1;
             let (verdict, mut effects) = draft.evolve(rules, event).map_err(NotTaken::Failed)?;
             let opens_outbox = draft.effects.is_empty();
+            // A timer that is set in the past counts from the time of its event.
+            if let Some(reason) = &time_fault
+                && !(effects.is_empty() && rules.definition.timers.is_empty())
+            {
+                return Err(NotTaken::Failed(reason.clone()));
+            }
             if !effects.is_empty() && self.heed(permit.map(|it| it.causes(time)))? != Some(true) {
                 muted += effects.drain(..).count() as u64;
             }

@@ -281,7 +281,7 @@ impl SegmentWorker<'_> {
         {
             return Ok(named);
         }
-        let page = log.list_streams(segment, cursor, size).await?;
+        let page = log.survey_streams(segment, cursor, size).await?;
         Ok((page.streams, page.cursor))
     }
 }
@@ -296,7 +296,9 @@ impl Job {
 
     fn concerns(&self, engine: &Engine, stream: &StreamInfo) -> bool {
         match self {
-            Self::Backfill(consumer) => engine.application().folds(consumer, &stream.entity_type),
+            Self::Backfill(consumer) => {
+                stream.may_hold(|it| engine.application().folds(consumer, it))
+            }
             Self::Republish(republish) => republish.concerns(engine, stream),
         }
     }

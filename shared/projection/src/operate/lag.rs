@@ -151,7 +151,7 @@ impl Engine {
         };
         let mut lanes: Vec<_> = streams
             .iter()
-            .filter(|stream| definition.source_of(&stream.entity_type).is_some())
+            .filter(|stream| definition.may_fold(stream))
             .map(lane)
             .collect();
         let mut expected = Expected::default();

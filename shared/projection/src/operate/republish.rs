@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use super::job::SegmentWorker;
 use super::{Job, Totals};
 use crate::deadline::by;
+use crate::definition::check_time;
 use crate::follower::{Follower, Following};
 use crate::format::keys;
 use crate::pass::{Gap, Lane, Portion, Purpose, SharedEvent};
@@ -104,9 +105,7 @@ impl Republish {
     pub(super) fn concerns(&self, engine: &Engine, stream: &StreamInfo) -> bool {
         let filters = [&self.filter, engine.application().filter()];
         !self.streams.is_empty()
-            || filters
-                .iter()
-                .all(|filter| filter.matches_entity_type(&stream.entity_type))
+            || stream.may_hold(|name| filters.iter().all(|it| it.matches_entity_type(name)))
     }
 
     /// A page of the named streams in place of the log's listing; `None` if none is named.
@@ -160,9 +159,7 @@ impl Republish {
     ) -> Result<(), Error> {
         let window = EffectWindow::new(self.since, self.until);
         let is_selected = |event: &Event| {
-            window.contains(event.time())
-                && self.filter.matches(event)
-                && engine.application().filter().matches(event)
+            self.filter.matches(event) && engine.application().filter().matches(event)
         };
         let destination = self.sink.profile().name().to_owned();
         let (follower, consumer) = (Follower::new(engine), Consumer::Publisher { destination });
@@ -187,6 +184,13 @@ impl Republish {
                 ..Totals::default()
             };
             events.retain(|it| is_selected(&it.event));
+            events.retain(|it| match check_time(&it.event) {
+                Err(reason) if window != EffectWindow::ALL => {
+                    refuse(&it.event.id, &reason, &mut totals);
+                    false
+                }
+                _ => window.contains(it.event.time()),
+            });
             match follower.follow(&consumer) {
                 Ok(ordered) => {
                     let send = self.send_in_order(&ordered, lanes, &events, worker, &mut totals);

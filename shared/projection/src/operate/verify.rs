@@ -316,10 +316,10 @@ impl<'a> Verifier<'a> {
             let page = self
                 .engine
                 .log()
-                .list_streams(Segment::ALL, cursor.as_deref(), PAGE)
+                .survey_streams(Segment::ALL, cursor.as_deref(), PAGE)
                 .await?;
             let mut streams = page.streams;
-            streams.retain(|stream| self.definition.source_of(&stream.entity_type).is_some());
+            streams.retain(|stream| self.definition.may_fold(stream));
             streams
                 .retain(|stream| refolded.is_some() || self.is_sampled(stream.entity_id.as_str()));
             let lanes: Vec<_> = streams

@@ -247,7 +247,11 @@ impl<'a> History<'a> {
             };
             let resumes = events.first().map(|event| (event.sequence, event.time()));
             if resumes.is_some_and(|(first, _)| first == after.next()) {
-                let numbered = events.into_iter().zip(after.next().get()..=i64::MAX);
+                if let Err(error) = events[0].check_types() {
+                    return Ok(Err(Gap::Broken(error.to_string())));
+                }
+                let events = events.into_iter().take_while(|it| it.check_types().is_ok());
+                let numbered = events.zip(after.next().get()..=i64::MAX);
                 let consecutive =
                     numbered.take_while(|(event, expected)| event.sequence.get() == *expected);
                 return Ok(Ok(wanted.take(

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use foldstream_log::failure::{describe, describe_json};
+use foldstream_log::failure::{describe, parse_json};
 use foldstream_log::{
     Aggregate, Append, CommandError, DomainEvent, EntityId, Error, ErrorKind, Metadata, Once,
     Position,
@@ -70,17 +70,14 @@ where
 {
     let call = move |effect: Effect, engine: &Engine| {
         let metadata = effect.metadata();
-        let refusal = match effect.decode() {
+        let refusal = match parse_json(&effect.body) {
             _ if metadata.depth() > MAX_PROCESS_DEPTH => Answer::Never(format!(
                 "{MAX_PROCESS_DEPTH} reactions in a row have led to event {:?}, so processes seem to feed each other; \
                  mend the loop, and skip this effect",
                 effect.event_id
             )),
             // During a deploy, the build that stored the body may be the one that can read it.
-            Err(error) => Answer::Retry(format!(
-                "the process cannot read the effect: {}",
-                describe_json(&error)
-            )),
+            Err(why) => Answer::Retry(format!("the process cannot read the effect: {why}")),
             Ok(body) => {
                 let (stack, once) = (engine.surroundings(), Once::new(effect.id));
                 let reaction = react(

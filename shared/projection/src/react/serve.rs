@@ -191,20 +191,6 @@ pub async fn row(
         Some(position) => fold.row_at(key, position).await,
         None => fold.read_row(key).await,
     };
-    if let (Err(error), Some(position)) = (&row, after)
-        && error.kind() == ErrorKind::Unfoldable
-        && engine
-            .log()
-            .head(&position.entity_id)
-            .await
-            .map_err(Refusal::Log)?
-            < position.sequence
-    {
-        return Err(Refusal::Malformed(format!(
-            "the log has no event {:?}",
-            Brief(&position.to_string())
-        )));
-    }
     let broken = |reason| Refusal::Engine(Error::new(ErrorKind::InvalidItem, reason));
     let value = row.map_err(Refusal::Engine)?.value.map_err(broken)?;
     let json = value.map(|it| (definition.to_json)(&it)).transpose();

@@ -79,6 +79,7 @@ async fn a_stream_starts_at_its_oldest_surviving_event_and_then_has_no_hole() {
     [1, 2, 5]
         .into_iter()
         .for_each(|sequence| remove(&world, "t", sequence));
+    world.wait(HOUR);
     assert_eq!(
         publish(&engine, &events[5..]).await.parked[0]
             .sequence
@@ -288,4 +289,40 @@ async fn a_thousand_delivered_events_of_a_hundred_streams_go_in_a_hundred_full_c
     publish(&engine, &Vec::from_iter((0..1_000).map(padded))).await;
     // Calls can come out uneven, but a second wave of streams would need ten more.
     assert!(world.services.counts().operation("SendMessageBatch") < 110);
+}
+
+#[tokio::test]
+async fn a_first_event_that_does_not_show_is_waited_for_unless_it_is_gone_for_good() {
+    // Whether the type is kept whole, a snapshot covers the hole, and the hole is old.
+    for (is_kept, is_covered, is_old, starts) in [
+        (true, false, true, false),
+        (true, true, false, false),
+        (true, true, true, true),
+        (false, false, false, false),
+        (false, true, false, true),
+        (false, false, true, true),
+    ] {
+        let world = World::memory();
+        let engine = publisher(&world, Application::new()).build().unwrap();
+        let events = stream(&world, "t", 2).await;
+        if is_kept {
+            let change = foldstream_log::ManifestChange::AddHistoryDependent(vec!["till".into()]);
+            world.log.change_manifest(&change).await.unwrap();
+        }
+        if is_covered {
+            let snapshot = foldstream_log::Snapshot::new("t", "till", 1, Sequence::new(1), "{}");
+            world.log.write_snapshot(&snapshot).await.unwrap();
+        }
+        remove(&world, "t", 1);
+        world.wait(HOUR * u32::from(is_old));
+        assert_eq!(
+            publish(&engine, &events[1..]).await.parked.is_empty(),
+            starts
+        );
+
+        world.memory_log.put_event(events[0].clone());
+        world.wait(HOUR);
+        assert!(engine.sweep(ample()).await.errors.is_empty());
+        assert_eq!(arrived(&world, "t"), [1, 2][usize::from(starts)..]);
+    }
 }

@@ -136,7 +136,10 @@ async fn a_read_at_a_position_is_at_least_that_new_and_writes_nothing() {
             [at(1).await, at(4).await, at(5).await],
             [Ok(Some(3)), Ok(Some(7)), Ok(None)]
         );
-        assert_eq!([at(6).await, at(7).await], [Err(ErrorKind::Unfoldable); 2]);
+        assert_eq!(
+            [at(6).await, at(7).await],
+            [Err(ErrorKind::Unfoldable), Err(ErrorKind::InvalidArgument)]
+        );
         assert_eq!(
             (world.total(placement, "r").await, world.sent()),
             (Some(3), vec![])

@@ -38,17 +38,11 @@ impl Log {
         for event in commit {
             self.truth().put_event(event.clone());
             if half_visible && fastrand::bool() {
-                // A stream's first event must show within the engine's looks, or it passes for
-                // compacted: a stated limit. Any other may stay away long enough to be parked as a hole.
-                let longest = if event.sequence.get() == 1 {
-                    150
-                } else {
-                    1_500
-                };
+                // It may stay away long enough to be parked as a hole.
                 self.hidden
                     .lock()
                     .unwrap()
-                    .insert(event.id.clone(), Instant::now() + millis(longest));
+                    .insert(event.id.clone(), Instant::now() + millis(1_500));
             }
         }
     }

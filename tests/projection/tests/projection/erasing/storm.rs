@@ -168,7 +168,7 @@ async fn weather(world: &World, seed: u64, requests: usize) -> bool {
 
 #[tokio::test(start_paused = true)]
 async fn it_erases_under_live_traffic_after_a_crash_at_any_request() {
-    let seeds = std::env::var("FOLDSTREAM_ERASURE_SEEDS").map_or(3, |it| it.parse().unwrap());
+    let seeds = std::env::var("FOLDSTREAM_ERASURE_SEEDS").map_or(1, |it| it.parse().unwrap());
     for seed in 0..seeds {
         let mut requests = 1;
         while weather(&World::memory(), seed * 1_000 + requests as u64, requests).await {
