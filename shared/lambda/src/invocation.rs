@@ -16,6 +16,7 @@ use crate::{
     dead_letters::{DeadLetters, Letter},
     error::describe,
     metrics::{Meter, Readings},
+    tenancy::Tenancy,
     trigger::{Batch, Content, Record, Skip},
 };
 
@@ -41,13 +42,18 @@ impl<'a> Invocation<'a> {
     /// Parses the payload, settles the records that hold no event, and gives the events to work on.
     pub(crate) async fn open(
         payload: &'a str,
+        tenancy: &Tenancy,
         dead_letters: &'a DeadLetters,
         meter: &'a Meter,
         deadline: Instant,
     ) -> Result<(Self, Vec<Event>), Error> {
         let budget = Budget::until(deadline);
         let mut batch = Batch::parse(payload)?;
-        let contents = batch.take_contents();
+        let mut contents = batch.take_contents();
+        let strangers = tenancy.strangers(batch.records(), budget.work).await;
+        for position in strangers.keys() {
+            contents[*position] = Content::Skipped(Skip::OtherKeySpace);
+        }
         let mut finished = vec![false; contents.len()];
 
         let mut skips = BTreeMap::new();
@@ -55,6 +61,8 @@ impl<'a> Invocation<'a> {
         for (position, (record, content)) in batch.records().iter().zip(&contents).enumerate() {
             match content {
                 Content::Event(_) => {}
+                // It may yet be ours, so it stays unfinished.
+                _ if matches!(strangers.get(&position), Some(Err(_))) => {}
                 Content::Skipped(skip) => {
                     *skips.entry(*skip).or_insert(0_usize) += 1;
                     finished[position] = true;
@@ -70,7 +78,7 @@ impl<'a> Invocation<'a> {
             }
         }
         log_skips(&skips);
-        let mut first_fault = None;
+        let mut first_fault = strangers.into_values().find_map(Result::err);
         let stored = dead_letters.store(&letters, budget.triage).await;
         let dead_lettered = AtomicUsize::new(stored.iter().filter(|stored| **stored).count());
         for ((position, letter), stored) in broken.into_iter().zip(letters).zip(stored) {
@@ -102,6 +110,10 @@ impl<'a> Invocation<'a> {
             });
         let events: Vec<_> = events.collect();
         let mut readings = Readings::default();
+        readings.count(
+            "OtherKeySpace",
+            skips.get(&Skip::OtherKeySpace).map_or(0, |it| *it as u64),
+        );
         if meter.is_on() {
             readings.oldest_event = events.iter().filter_map(Event::time).min();
         }

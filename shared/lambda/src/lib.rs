@@ -22,7 +22,11 @@
 //! | `postgres` | `runtime`, and a log in PostgreSQL |
 
 mod config;
+#[cfg(feature = "postgres")]
+mod database;
 mod error;
+#[cfg(feature = "handlers")]
+mod tenancy;
 pub mod trigger;
 
 #[cfg(feature = "runtime")]

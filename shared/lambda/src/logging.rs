@@ -1,5 +1,6 @@
 //! One JSON object a line, and never a payload.
 
+use foldstream_log::failure::PrintableLines;
 use tracing::{Level, level_filters::LevelFilter};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -24,7 +25,8 @@ pub(crate) fn install(config: &Config) -> Result<(), Error> {
         .json()
         .flatten_event(true)
         .with_current_span(false)
-        .without_time();
+        .without_time()
+        .with_writer(|| PrintableLines(std::io::stdout()));
     let targets = targets(*level.as_ref().unwrap_or(&LevelFilter::INFO));
     // An application that installed its own subscriber keeps it.
     let _ = tracing_subscriber::registry()

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     BatchResponse, Error, dead_letters::DeadLetters, invocation::Invocation, metrics::Meter,
+    tenancy::Tenancy,
 };
 #[cfg(feature = "runtime")]
 use crate::{Wiring, wiring::Duty};
@@ -21,6 +22,7 @@ pub struct Projector {
     feed: Feed,
     dead_letters: DeadLetters,
     meter: Meter,
+    tenancy: Tenancy,
 }
 
 impl Projector {
@@ -50,6 +52,7 @@ impl Projector {
         let dead_letters = wiring.dead_letters(function)?;
         Ok(Self {
             meter: wiring.meter(function)?,
+            tenancy: Tenancy::new(wiring)?,
             engine: wiring.engine_to(duty, application).await?,
             feed,
             dead_letters,
@@ -64,6 +67,7 @@ impl Projector {
             feed,
             dead_letters: DeadLetters::new(Some(dead_letters), "projector"),
             meter: Meter::default(),
+            tenancy: Tenancy::default(),
         }
     }
 
@@ -73,8 +77,14 @@ impl Projector {
     ///
     /// If the payload is refused, or a record is unfinished and cannot be handed back alone.
     pub async fn handle(&self, payload: &str, deadline: Instant) -> Result<BatchResponse, Error> {
-        let (mut invocation, events) =
-            Invocation::open(payload, &self.dead_letters, &self.meter, deadline).await?;
+        let (mut invocation, events) = Invocation::open(
+            payload,
+            &self.tenancy,
+            &self.dead_letters,
+            &self.meter,
+            deadline,
+        )
+        .await?;
         let count = events.len();
         let report = self
             .engine

@@ -19,6 +19,7 @@ use std::{
 };
 
 use aws_config::{SdkConfig, environment::EnvironmentVariableCredentialsProvider};
+use foldstream_log::failure::printable;
 use foldstream_projection::declare::{Application, Feed};
 use futures::FutureExt;
 use lambda_runtime::{
@@ -232,10 +233,9 @@ fn print_metrics(line: &str) {
 
 /// Bypasses the logger, so that no log level hides why the function stopped.
 fn print_fatal(error: &Error) {
-    eprintln!(
-        "{}",
-        json!({"level": "ERROR", "message": error.to_string(), "errorType": error_type(error)})
-    );
+    let line =
+        json!({"level": "ERROR", "message": error.to_string(), "errorType": error_type(error)});
+    eprintln!("{}", printable(&line.to_string()));
 }
 
 /// Makes Lambda show the cause, where it would only say that the process exited.
@@ -264,7 +264,7 @@ impl From<Error> for Diagnostic {
     fn from(error: Error) -> Self {
         Self {
             error_type: error_type(&error),
-            error_message: error.to_string(),
+            error_message: printable(&error.to_string()),
         }
     }
 }

@@ -12,6 +12,8 @@ use foldstream_projection::{
 use futures::FutureExt;
 use jiff::Timestamp;
 
+#[cfg(feature = "postgres")]
+use crate::database::open as database;
 use crate::{
     Config, Error, LogLocation, Target,
     dead_letters::DeadLetters,
@@ -134,7 +136,7 @@ impl Wiring {
                     log
                 }))
             }
-            LogLocation::Database(url) => database(url).boxed().await,
+            LogLocation::Database(url) => database(self, url).boxed().await,
         }
     }
 
@@ -150,7 +152,7 @@ impl Wiring {
         }
     }
 
-    fn space_in(&self, table: String) -> Result<KeySpace, Error> {
+    pub(crate) fn space_in(&self, table: String) -> Result<KeySpace, Error> {
         match self.config.get("EVENTS_KEY_PREFIX") {
             None => Ok(KeySpace::new(table)),
             Some(prefix) => KeySpace::new(table)
@@ -357,26 +359,8 @@ impl Wiring {
     }
 }
 
-#[cfg(feature = "postgres")]
-async fn database(url: String) -> Result<Arc<dyn EventLog>, Error> {
-    use crate::ErrorKind;
-
-    let log = foldstream_log::PostgresLog::connect(url)
-        .await
-        .map_err(|cause| {
-            let wrong = cause.kind() == foldstream_log::ErrorKind::InvalidArgument;
-            let kind = if wrong {
-                ErrorKind::Configuration
-            } else {
-                ErrorKind::Service
-            };
-            Error::caused(kind, "connecting to EVENTS_DATABASE_URL", cause)
-        })?;
-    Ok(Arc::new(log))
-}
-
 #[cfg(not(feature = "postgres"))]
-async fn database(_url: String) -> Result<Arc<dyn EventLog>, Error> {
+async fn database(_: &Wiring, _url: String) -> Result<Arc<dyn EventLog>, Error> {
     Err(not_built("EVENTS_DATABASE_URL", "postgres"))
 }
 

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use self::standard::Standard;
 use crate::{
     BatchResponse, Error, dead_letters::DeadLetters, invocation::Invocation, metrics::Meter,
+    tenancy::Tenancy,
 };
 #[cfg(feature = "runtime")]
 use crate::{Wiring, wiring::Duty};
@@ -43,6 +44,7 @@ pub struct Publisher {
     ordered: Option<Engine>,
     dead_letters: DeadLetters,
     meter: Meter,
+    tenancy: Tenancy,
 }
 
 impl Publisher {
@@ -83,6 +85,7 @@ impl Publisher {
             standard: Standard { sinks, source },
             ordered,
             meter: wiring.meter("publisher")?,
+            tenancy: Tenancy::new(wiring)?,
             dead_letters,
         })
     }
@@ -103,6 +106,7 @@ impl Publisher {
             ordered,
             dead_letters: DeadLetters::new(Some(dead_letters), "publisher"),
             meter: Meter::default(),
+            tenancy: Tenancy::default(),
         }
     }
 
@@ -112,8 +116,14 @@ impl Publisher {
     ///
     /// If the payload is refused, or a record is unfinished and cannot be handed back alone.
     pub async fn handle(&self, payload: &str, deadline: Instant) -> Result<BatchResponse, Error> {
-        let (mut invocation, mut events) =
-            Invocation::open(payload, &self.dead_letters, &self.meter, deadline).await?;
+        let (mut invocation, mut events) = Invocation::open(
+            payload,
+            &self.tenancy,
+            &self.dead_letters,
+            &self.meter,
+            deadline,
+        )
+        .await?;
         let stop = invocation.budget.work;
         let ((outcomes, published), report) = match &self.ordered {
             None => (self.standard.send(&events, &self.filter, stop).await, None),

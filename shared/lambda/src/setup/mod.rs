@@ -31,6 +31,9 @@ pub struct Prepared {
     /// Why the build was not checked against the catalog, if it was not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unchecked: Option<String>,
+    /// Why foldstream can only read the log, if that is so. Commands and processes then fail.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub read_only: Option<String>,
 }
 
 /// Makes the log writable, and declares which entity types may never be compacted: those that a
@@ -92,13 +95,19 @@ async fn prepare_for(
     if let Some(engine) = &engine {
         judge(why, engine.plan().await)?.ok();
     }
-    let initialized = outlasting_commits(deadline, || log.initialize())
-        .await
-        .map_err(failed("initializing the event log"))?;
-    let manifest = log
-        .manifest()
-        .await
-        .map_err(failed("reading the event log's manifest"))?;
+    let initialized = outlasting_commits(deadline, || log.initialize()).await;
+    let manifest = log.manifest().await;
+    let (initialized, read_only) = match initialized {
+        // evt's journal, for one, binds only those who append.
+        Err(error)
+            if error.kind() == LogErrorKind::UnsupportedFeature
+                && manifest.as_ref().is_ok_and(|it| it.is_initialized()) =>
+        {
+            (false, Some(error.to_string()))
+        }
+        result => (result.map_err(failed("initializing the event log"))?, None),
+    };
+    let manifest = manifest.map_err(failed("reading the event log's manifest"))?;
     let published = |entity_type| ordered && application.filter().matches_entity_type(entity_type);
     let expiring: Vec<_> = manifest
         .retention
@@ -129,6 +138,7 @@ async fn prepare_for(
         history_dependent: needed,
         needs_backfill: unfilled.map(|it| it.projection.to_string()).collect(),
         unchecked: plan.err(),
+        read_only,
     })
 }
 
@@ -203,6 +213,9 @@ impl fmt::Display for Prepared {
         } else {
             "The event log was already initialized."
         })?;
+        if let Some(why) = &self.read_only {
+            write!(f, " Commands and processes would fail: {why}.")?;
+        }
         if let Some(why) = &self.unchecked {
             write!(f, " The build was not checked against the catalog: {why}.")?;
         }

@@ -12,7 +12,8 @@ use tracing::Instrument;
 use self::handler::Failure;
 pub use self::handler::{Handler, Permanent};
 use crate::{
-    BatchResponse, Error, Wiring, dead_letters::DeadLetters, invocation::Invocation, metrics::Meter,
+    BatchResponse, Error, Wiring, dead_letters::DeadLetters, invocation::Invocation,
+    metrics::Meter, tenancy::Tenancy,
 };
 
 /// Feeds a [`Handler`] from any route. To feed a projection, use a [`Projector`](crate::Projector).
@@ -24,6 +25,7 @@ pub struct Subscriber {
     handler: Handler,
     dead_letters: DeadLetters,
     meter: Meter,
+    tenancy: Tenancy,
 }
 
 /// Events that are handled one after another, each with its index.
@@ -52,6 +54,7 @@ impl Subscriber {
         Ok(Self {
             handler,
             meter: wiring.meter("subscriber")?,
+            tenancy: Tenancy::new(wiring)?,
             dead_letters: wiring.dead_letters("subscriber")?,
         })
     }
@@ -62,8 +65,14 @@ impl Subscriber {
     ///
     /// If the payload is refused, or a record is unfinished and cannot be handed back alone.
     pub async fn handle(&self, payload: &str, deadline: Instant) -> Result<BatchResponse, Error> {
-        let (mut invocation, events) =
-            Invocation::open(payload, &self.dead_letters, &self.meter, deadline).await?;
+        let (mut invocation, events) = Invocation::open(
+            payload,
+            &self.tenancy,
+            &self.dead_letters,
+            &self.meter,
+            deadline,
+        )
+        .await?;
         let lanes: Vec<_> = lanes(&invocation, events)
             .map(|lane| self.run(&invocation, lane))
             .collect();

@@ -13,7 +13,12 @@ pub(super) enum Unreadable {
     MissingNewImage,
 }
 
-pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Unreadable> {
+/// `key` is given the partition key of an item that stands where an event would.
+pub(super) fn read(
+    name: Option<&str>,
+    change: Change,
+    key: &mut Option<String>,
+) -> Result<Content, Unreadable> {
     match name {
         Some("INSERT") => {}
         Some("MODIFY" | "REMOVE") => return Ok(Content::Skipped(Skip::NotAnInsert)),
@@ -36,6 +41,10 @@ pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Unread
     if !is_event_key(pk, sk) {
         return other_item(pk, sk).map(Content::Skipped);
     }
+    *key = keyed
+        .pk
+        .as_ref()
+        .and_then(|it| Some(it.s.as_ref()?.0.to_string()));
     let image = change
         .new_image
         .as_ref()
@@ -56,7 +65,7 @@ pub(super) fn read(name: Option<&str>, change: Change) -> Result<Content, Unread
     checked(event)
 }
 
-/// Lets through only an event that has a place in a stream.
+/// Lets through only an event that has a place in a stream, and its types.
 pub(super) fn checked(event: Result<Event, foldstream_log::Error>) -> Result<Content, Unreadable> {
     let broken = |error: foldstream_log::Error| Unreadable::Broken(error.to_string());
     let event = event.map_err(broken)?;
@@ -67,6 +76,7 @@ pub(super) fn checked(event: Result<Event, foldstream_log::Error>) -> Result<Con
             event.sequence
         )));
     }
+    event.check_types().map_err(broken)?;
     Ok(Content::Event(event))
 }
 

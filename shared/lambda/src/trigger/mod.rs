@@ -8,7 +8,7 @@
 //! | Kinesis | a table change or an envelope | `kinesis.sequenceNumber` |
 //! | SQS | an envelope, bare or in an SNS notification; or a table change | `messageId` |
 //! | EventBridge Pipes | a list of any of those three | `eventID`, or `messageId` from SQS |
-//! | SNS, EventBridge | an envelope | failing the invocation |
+//! | SNS, EventBridge | an envelope; or from a pipe, one of those records | failing the invocation |
 //!
 //! ```
 //! use foldstream_lambda::trigger::{Batch, Content};
@@ -42,8 +42,8 @@ pub const MAX_PAYLOAD_BYTES: usize = 32 << 20;
 /// The most records in one payload: five times Lambda's largest batch. It bounds the memory that
 /// a list of tiny records can take.
 pub const MAX_RECORDS: usize = 50_000;
-/// The most messages nested in one record. The longest real route has three: a queue's message
-/// holds a notification, which holds an envelope.
+/// The most messages nested in one record. The longest real route has four: a queue's message
+/// holds a notification, which holds a bus's event, which holds a pipe's table change.
 pub const MAX_NESTING: usize = 4;
 
 /// The records of one invocation, in the order delivered.
@@ -59,6 +59,7 @@ pub struct Batch<'a> {
 pub struct Record<'a> {
     raw: &'a str,
     receipt: Receipt<'a>,
+    key: Option<String>,
 }
 
 /// What a record turned out to hold.
@@ -86,6 +87,8 @@ pub enum Skip {
     ForeignItem,
     /// The item is a rekey's copy of an event, which was delivered from where it was first stored.
     Copy,
+    /// The item has another key prefix than the function, which alone can tell: parsing does not.
+    OtherKeySpace,
 }
 
 /// How a record is handed back.
@@ -187,6 +190,11 @@ impl Record<'_> {
         }
     }
 
+    /// The partition key, with any key prefix, if the record holds the change of an event item.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
     /// The message group, if the record came from a FIFO queue.
     pub fn group(&self) -> Option<&str> {
         match &self.receipt {
@@ -208,6 +216,7 @@ impl fmt::Display for Skip {
             Self::NotAnInsert => "the change is not an insert",
             Self::Bookkeeping => "the item is a head, a snapshot or other bookkeeping of the log",
             Self::Copy => "the item is a copy of an event that a rekey has moved",
+            Self::OtherKeySpace => "the item belongs to another key space of the table",
             Self::ForeignItem => {
                 "the item is not from an event log: it lacks a string pk and an integer sk"
             }

@@ -26,13 +26,17 @@ pub(super) fn judge<'a>(
     fields: Result<Fields<'a, Change<'a>>, String>,
     piped: bool,
 ) -> Result<(Record<'a>, Content), Error> {
+    let mut key = None;
     let (receipt, content) = match fields {
         Ok(fields) => {
             let position = fields
                 .dynamodb
                 .as_ref()
                 .and_then(|change| change.sequence_number);
-            (receipt(&fields, position, piped), unwrap(raw, fields, 1))
+            (
+                receipt(&fields, position, piped),
+                unwrap(raw, fields, 1, &mut key),
+            )
         }
         Err(fault) => (
             salvage_receipt(raw, piped),
@@ -51,7 +55,7 @@ pub(super) fn judge<'a>(
             return Err(Error::new(ErrorKind::MissingNewImage, MISSING_NEW_IMAGE));
         }
     };
-    Ok((Record { raw, receipt }, content))
+    Ok((Record { raw, receipt, key }, content))
 }
 
 fn receipt<'a, C>(
@@ -106,14 +110,22 @@ fn fifo_group<'a, C>(fields: &Fields<'a, C>) -> Option<Cow<'a, str>> {
 }
 
 /// Opens one wrapper after another, down to a table change or an envelope.
-fn unwrap(json: &str, fields: Fields<Change>, depth: usize) -> Result<Content, Unreadable> {
+fn unwrap(
+    json: &str,
+    fields: Fields<Change>,
+    depth: usize,
+    key: &mut Option<String>,
+) -> Result<Content, Unreadable> {
     if let Some(change) = fields.dynamodb {
-        return change::read(text(fields.event_name).as_deref(), change);
+        return change::read(text(fields.event_name).as_deref(), change, key);
     }
-    if fields.detail_type.is_some() || fields.detail.is_some() {
-        return change::checked(Event::from_envelope(json));
-    }
-    let (name, message) = if fields.message_id.is_some() || fields.body.is_some() {
+    let (name, message) = if fields.detail_type.is_some() || fields.detail.is_some() {
+        let event = Event::from_envelope(json);
+        match fields.detail.filter(|it| event.is_err() && is_record(it)) {
+            Some(record) => ("the detail", Some(record.get().into())),
+            None => return change::checked(event),
+        }
+    } else if fields.message_id.is_some() || fields.body.is_some() {
         ("the message body", message(fields.body))
     } else if let Some(sns) = fields.sns {
         (
@@ -150,7 +162,17 @@ fn unwrap(json: &str, fields: Fields<Change>, depth: usize) -> Result<Content, U
     let message = message
         .ok_or_else(|| Unreadable::Broken(format!("{name} is missing, empty or not text")))?;
     let fields = object(&message).map_err(|fault| Unreadable::Broken(format!("{name} {fault}")))?;
-    unwrap(&message, fields, depth + 1)
+    unwrap(&message, fields, depth + 1, key)
+}
+
+/// A pipe to a bus puts its source's whole record in the `detail`.
+fn is_record(detail: &RawValue) -> bool {
+    object::<Fields<&RawValue>>(detail.get()).is_ok_and(|it| {
+        let from_kinesis = it.event_id.and(it.data);
+        [it.dynamodb, it.body, from_kinesis, it.detail]
+            .iter()
+            .any(Option::is_some)
+    })
 }
 
 /// A message is JSON in a string, unless a pipe's input template has already opened it.

@@ -95,7 +95,8 @@ pub(super) struct Fields<'a, C> {
 
     #[serde(rename = "detail-type")]
     pub detail_type: Option<IgnoredAny>,
-    pub detail: Option<IgnoredAny>,
+    #[serde(borrow)]
+    pub detail: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]

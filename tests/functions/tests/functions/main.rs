@@ -4,13 +4,16 @@ mod lambda_api;
 mod payloads;
 mod world;
 
+mod agreement;
 mod api;
 mod backfill;
+mod connections;
 mod costs;
 mod dead_letters;
 mod fixtures;
 mod metrics;
 mod ordered;
+mod other_writers;
 mod parsing;
 mod postgres;
 mod processes;

@@ -132,6 +132,9 @@ pub fn routes(event: &Event) -> Vec<(&'static str, String, Option<&'static str>)
     let change = change.to_string();
     let kinesis = |data: &str| json!({"sequenceNumber": "4950", "partitionKey": "p", "data": BASE64_STANDARD.encode(data)});
     let sharded = |data| json!({"eventID": "shard-0:4950", "eventSource": "aws:kinesis", "kinesis": kinesis(data)});
+    let piped_to_bus = |record: &str| {
+        format!(r#"{{"detail-type":"Event from a pipe","source":"Pipe p","detail":{record}}}"#)
+    };
     let mut piped_kinesis = kinesis(&change);
     piped_kinesis["eventID"] = "shard-0:4950".into();
     vec![
@@ -168,6 +171,29 @@ pub fn routes(event: &Event) -> Vec<(&'static str, String, Option<&'static str>)
             None,
         ),
         ("EventBridge", bus, None),
+        (
+            "a pipe from the stream to a bus",
+            piped_to_bus(&change),
+            None,
+        ),
+        (
+            "a pipe from Kinesis to a bus",
+            piped_to_bus(&piped_kinesis.to_string()),
+            None,
+        ),
+        (
+            "a pipe from SQS to a bus",
+            piped_to_bus(&message("m-1", &envelope).to_string()),
+            None,
+        ),
+        (
+            "a pipe to a bus, then SNS and SQS",
+            batch([message(
+                "m-1",
+                &notification(&piped_to_bus(&change)).to_string(),
+            )]),
+            Some("m-1"),
+        ),
         (
             "Pipes, from DynamoDB",
             json!([insert(7, event)]).to_string(),

@@ -23,8 +23,9 @@ fn any_event() -> impl Strategy<Value = Event> {
                 let mut event = Event::new(
                     stream,
                     Sequence::new(sequence),
-                    entity_type,
-                    event_type,
+                    // An event without one of its types is broken.
+                    entity_type + "e",
+                    event_type + "t",
                     payload,
                 );
                 event.version = version;
