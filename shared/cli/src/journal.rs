@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use foldstream_log::failure::PrintableLines;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
@@ -42,7 +43,7 @@ impl Journal {
             .without_time()
             .with_ansi(false)
             .with_target(false);
-        let shown = verbose.then(|| format.with_writer(std::io::stderr));
+        let shown = verbose.then(|| format.with_writer(|| PrintableLines(std::io::stderr())));
         // Only our own crates: the SDK and the embedded database log payloads.
         let ours = Targets::new().with_target("foldstream", LevelFilter::DEBUG);
         let logger = tracing_subscriber::registry().with(Collector(sender));

@@ -1,7 +1,10 @@
 //! What every command takes: where its resources are, and how to print.
 
 use std::fmt::Display;
+use std::time::Duration;
 
+use aws_config::identity::IdentityCache;
+use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, SdkConfig};
 use foldstream_lambda::{Config, LogLocation, Wiring, sdk_loader};
 use foldstream_local::LiveClock;
@@ -10,6 +13,11 @@ use jiff::Timestamp;
 
 use crate::error::{Error, Result};
 use crate::{deployed, output};
+
+/// For AWS to begin its answer, also over a slow line.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a person to find their second factor.
+const PROMPT_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of every command")]
@@ -81,7 +89,16 @@ pub(crate) fn dev_clock(wiring: &Wiring) -> Option<LiveClock> {
 }
 
 pub(crate) async fn load_sdk() -> Result<SdkConfig> {
-    let sdk = sdk_loader().load().await;
+    // The functions' limits on an attempt include the wait for credentials, which may be a prompt.
+    let timeouts = TimeoutConfig::builder()
+        .read_timeout(REPLY_TIMEOUT)
+        .disable_operation_attempt_timeout()
+        .disable_operation_timeout();
+    let sdk = sdk_loader()
+        .timeout_config(timeouts.build())
+        .identity_cache(IdentityCache::lazy().load_timeout(PROMPT_TIMEOUT).build())
+        .load()
+        .await;
     if sdk.region().is_none() {
         return Err(Error::new(
             "no AWS Region is set: set AWS_REGION, or AWS_PROFILE to a profile that has one",

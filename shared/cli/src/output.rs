@@ -1,9 +1,10 @@
 //! Everything that reaches the terminal goes through here, so that no event can drive it.
 
-use std::fmt::{Display, Write as _};
+use std::fmt::Display;
 use std::io::{self, IsTerminal, Write as _};
 
 use clap::builder::styling::{AnsiColor, Style};
+pub(crate) use foldstream_log::failure::{printable, shortened};
 
 use crate::error::{Error, Result};
 
@@ -15,6 +16,12 @@ pub(crate) fn line(text: impl Display) -> Result<()> {
 /// Prints one line on standard error.
 pub(crate) fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&text.to_string()));
+}
+
+/// Prints a warning on standard error.
+pub(crate) fn warning(text: impl Display) {
+    let style = AnsiColor::Yellow.on_default().bold();
+    let _ = write_labelled(io::stderr(), style, "warning: ", text);
 }
 
 /// Prints a line that starts with `label`, which is in `style` on a terminal.
@@ -44,19 +51,6 @@ fn write_labelled(
 /// Prints several lines that hold nothing of an event's.
 pub(crate) fn verbatim(text: &[u8]) -> Result<()> {
     io::stdout().write_all(text).map_err(Error::from_output)
-}
-
-/// Writes control characters, and those that reorder text, as `\uXXXX`.
-pub(crate) fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            let _ = write!(safe, "\\u{:04x}", u32::from(c));
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
 }
 
 /// `1 event`, `2 events`.

@@ -7,7 +7,7 @@ use foldstream_local::Function;
 use serde_json::json;
 
 use crate::error::{Error, Result};
-use crate::input::{Input, events};
+use crate::input::{EventFile, Input};
 use crate::lambda_event;
 
 /// Leaves room in the names that AWS derives from the stack's.
@@ -169,10 +169,8 @@ pub(crate) fn files(name: &str, source: &Source) -> Result<Vec<(String, String)>
             files.push((format!("functions/{function}/{path}"), text));
         }
     }
-    let sample = events::parse(&Input::new(
-        "the sample".into(),
-        text!("sample.jsonl").into(),
-    )?)?;
+    let sample = Input::new("the sample".into(), text!("sample.jsonl").into())?;
+    let sample = EventFile::parse(&sample)?;
     for function in lambda_event::FED {
         let event = lambda_event::build(*function, &sample, name)?;
         files.push((

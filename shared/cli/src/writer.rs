@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::pin::pin;
 use std::str::FromStr;
 use std::time::Duration;
 
 use foldstream_log::{
-    Commit, EntityId, Error as LogError, ErrorKind, Event, EventLog, MAX_ACTIONS, MAX_COMMIT_BYTES,
-    Metadata, Retry, Sequence, Transaction,
+    Error as LogError, ErrorKind, Event, EventLog, MAX_ACTIONS, MAX_COMMIT_BYTES, Metadata, Retry,
+    Sequence, Transaction,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{Error, Result};
-use crate::input::LineError;
 use crate::input::events::InputEvent;
+use crate::input::{EventFile, LineError, commit};
 use crate::output::count;
 
 /// A ULID.
@@ -28,10 +29,15 @@ const RETRY: Retry = Retry::attempts(8).with_pauses(Duration::from_millis(25), D
 
 pub(crate) struct Writer<'a> {
     log: &'a dyn EventLog,
-    heads: BTreeMap<&'a EntityId, Sequence>,
-    total: usize,
-    /// The events that are not known to be written.
-    pub rest: &'a [InputEvent],
+    file: &'a EventFile<'a>,
+    /// By the number of the stream.
+    heads: Vec<Sequence>,
+    /// The index of the event that it began with.
+    start: usize,
+    /// How many streams the events from there on have.
+    pub streams: usize,
+    /// The index of the first event that is not known to be written.
+    pub next: usize,
 }
 
 /// A transaction that failed.
@@ -49,14 +55,16 @@ pub(crate) struct Doubt {
 }
 
 impl Doubt {
-    /// The entries that are left to write, given that the transaction started at the first.
-    pub async fn remainder<'a>(
+    /// The index of the first event that is left to write, given that the transaction began at `start`.
+    pub async fn settle(
         &self,
         log: &dyn EventLog,
-        entries: &'a [InputEvent],
-    ) -> Result<&'a [InputEvent]> {
-        let Some(first) = entries.first() else {
-            return Ok(entries);
+        file: &EventFile<'_>,
+        start: usize,
+    ) -> Result<usize> {
+        let batch = fitting(file, start);
+        let Some(first) = batch.first() else {
+            return Ok(start);
         };
         let page = log.read_page(
             &first.entity_id,
@@ -73,7 +81,7 @@ impl Doubt {
             event.metadata.commit_id == ours.metadata.commit_id && event.payload == ours.payload
         };
         let written = page.await?.events.iter().any(is_ours);
-        Ok(&entries[if written { fitting(entries) } else { 0 }..])
+        Ok(start + if written { batch.len() } else { 0 })
     }
 }
 
@@ -100,55 +108,53 @@ impl FromStr for Doubt {
 }
 
 impl<'a> Writer<'a> {
-    /// Checks the events against the streams that they extend. Writes nothing.
+    /// Checks the events from index `start` on against the streams that they extend. Writes nothing.
     pub async fn prepare(
         log: &'a dyn EventLog,
-        entries: &'a [InputEvent],
-        file: &str,
+        file: &'a EventFile<'a>,
+        start: usize,
     ) -> Result<Self> {
-        let mut seen = BTreeSet::new();
-        let firsts = entries.iter().filter(|entry| seen.insert(&entry.entity_id));
-        let heads = stream::iter(firsts).map(|entry| async move {
+        let found = stream::iter(file.firsts_from(start)).map(|entry| async move {
             let head = log.head(&entry.entity_id).await?;
             if head > Sequence::ZERO {
                 let last = log.read_page(&entry.entity_id, head.previous(), Some(head), 1);
                 for event in last.await?.events {
                     let checked = entry.check_type(&event.entity_type, "in the log");
-                    checked.map_err(|fault| fault.in_file(file))?;
+                    checked.map_err(|fault| fault.in_file(file.name()))?;
                 }
             }
-            Ok::<_, Error>((&entry.entity_id, head))
+            Ok::<_, Error>((entry.stream, head))
         });
-        let heads = heads.buffered(READS_IN_FLIGHT).try_collect().await?;
-        check_sequences(entries, &heads).map_err(|fault| fault.in_file(file))?;
+        let mut found = pin!(found.buffered(READS_IN_FLIGHT));
+        let (mut heads, mut streams) = (vec![Sequence::ZERO; file.streams], 0);
+        while let Some((stream, head)) = found.try_next().await? {
+            (heads[stream], streams) = (head, streams + 1);
+        }
+        check_sequences(file.from(start), heads.clone())
+            .map_err(|fault| fault.in_file(file.name()))?;
         Ok(Self {
             log,
+            file,
             heads,
-            total: entries.len(),
-            rest: entries,
+            start,
+            streams,
+            next: start,
         })
     }
 
-    pub fn streams(&self) -> usize {
-        self.heads.len()
+    pub fn left(&self) -> usize {
+        self.file.len() - self.next
     }
 
     pub fn summary(&self) -> String {
-        let events = count(self.total - self.rest.len(), "event");
-        format!(
-            "Appended {events} to {}.",
-            count(self.heads.len(), "stream")
-        )
+        let events = count(self.next - self.start, "event");
+        format!("Appended {events} to {}.", count(self.streams, "stream"))
     }
 
     /// Writes every event to a log in which a failure loses nothing, and returns the summary.
-    pub async fn write_all(
-        log: &'a dyn EventLog,
-        entries: &'a [InputEvent],
-        file: &str,
-    ) -> Result<String> {
-        let mut writer = Self::prepare(log, entries, file).await?;
-        while !writer.rest.is_empty() {
+    pub async fn write_all(log: &'a dyn EventLog, file: &'a EventFile<'a>) -> Result<String> {
+        let mut writer = Self::prepare(log, file, 0).await?;
+        while writer.left() > 0 {
             writer.step().await.map_err(|stopped| stopped.error)?;
         }
         Ok(writer.summary())
@@ -156,7 +162,7 @@ impl<'a> Writer<'a> {
 
     /// Writes as many of the remaining events as fit one transaction.
     pub async fn step(&mut self) -> Result<(), Stopped> {
-        let (batch, rest) = self.rest.split_at(fitting(self.rest));
+        let batch = &fitting(self.file, self.next);
         let pinned = batch.iter().any(|entry| entry.sequence.is_some());
         let mut backoff = RETRY.start();
         loop {
@@ -170,7 +176,7 @@ impl<'a> Writer<'a> {
             };
             if error.kind() == ErrorKind::Backend {
                 let doubt = batch.first().map(|first| Doubt {
-                    sequence: self.heads[&first.entity_id].next(),
+                    sequence: self.heads[first.stream].next(),
                     commit_id: stamp.commit_id,
                 });
                 return Err(stop(error, doubt));
@@ -184,51 +190,51 @@ impl<'a> Writer<'a> {
                     .map_err(|error| stop(error, None))?;
             }
         }
-        self.rest = rest;
+        self.next += batch.len();
         Ok(())
     }
 
-    async fn commit(&mut self, batch: &'a [InputEvent], stamp: &Metadata) -> Result<(), LogError> {
+    async fn commit(&mut self, batch: &[InputEvent], stamp: &Metadata) -> Result<(), LogError> {
         let mut by_stream = BTreeMap::<_, Vec<_>>::new();
         for entry in batch {
             let events = by_stream.entry(&entry.entity_id).or_default();
             let last = events
                 .last()
-                .map_or(self.heads[&entry.entity_id], |it: &Event| it.sequence);
+                .map_or(self.heads[entry.stream], |it: &Event| it.sequence);
             events.push(entry.at(last.next(), stamp));
         }
         let mut transaction = Transaction::new();
         for (id, events) in by_stream {
-            let seals = events.last().is_some_and(Event::seals_stream);
-            let commit = Commit::new(id, events);
-            transaction = transaction.commit(if seals { commit.seal() } else { commit });
+            transaction = transaction.commit(commit(id, events));
         }
         self.log.commit(&transaction).await?;
         for entry in batch {
-            self.heads
-                .entry(&entry.entity_id)
-                .and_modify(|head| *head = head.next());
+            self.heads[entry.stream] = self.heads[entry.stream].next();
         }
         Ok(())
     }
 
-    async fn refresh(&mut self, batch: &'a [InputEvent]) -> Result<(), LogError> {
-        let (log, ids): (_, BTreeSet<_>) = (self.log, batch.iter().map(|e| &e.entity_id).collect());
-        let heads =
-            stream::iter(ids).map(|id| async move { log.head(id).await.map(|head| (id, head)) });
+    async fn refresh(&mut self, batch: &[InputEvent]) -> Result<(), LogError> {
+        let (log, ids) = (
+            self.log,
+            BTreeMap::from_iter(batch.iter().map(|it| (it.stream, &it.entity_id))),
+        );
+        let heads = stream::iter(ids)
+            .map(|(stream, id)| async move { log.head(id).await.map(|head| (stream, head)) });
         let heads: Vec<_> = heads.buffered(READS_IN_FLIGHT).try_collect().await?;
-        self.heads.extend(heads);
+        heads
+            .into_iter()
+            .for_each(|(stream, head)| self.heads[stream] = head);
         Ok(())
     }
 }
 
 fn check_sequences(
-    entries: &[InputEvent],
-    heads: &BTreeMap<&EntityId, Sequence>,
+    entries: impl Iterator<Item = InputEvent>,
+    mut heads: Vec<Sequence>,
 ) -> Result<(), LineError> {
-    let mut heads = heads.clone();
     for entry in entries {
-        let head = heads.entry(&entry.entity_id).or_insert(Sequence::ZERO);
+        let head = &mut heads[entry.stream];
         *head = head.next();
         if let Some(given) = entry.sequence.filter(|given| given != head) {
             let id = entry.entity_id.as_str();
@@ -242,11 +248,11 @@ fn check_sequences(
     Ok(())
 }
 
-/// How many events, from the first, fit one transaction.
-fn fitting(entries: &[InputEvent]) -> usize {
+/// As many events, from index `start`, as fit one transaction.
+fn fitting(file: &EventFile<'_>, start: usize) -> Vec<InputEvent> {
     let (mut streams, mut bytes) = (BTreeSet::new(), 0);
-    let fit = entries.iter().enumerate().take_while(|(before, entry)| {
-        streams.insert(&entry.entity_id);
+    let fit = file.from(start).enumerate().take_while(|(before, entry)| {
+        streams.insert(entry.stream);
         // Room for the event, and for its stream's head.
         let named = entry.entity_id.as_str().len() + entry.entity_type.len();
         bytes += 2 * (named + ACTION_OVERHEAD_BYTES);
@@ -254,5 +260,5 @@ fn fitting(entries: &[InputEvent]) -> usize {
         bytes += entry.metadata.as_ref().map_or(0, |it| it.bytes());
         before + 1 + streams.len() <= ACTIONS && bytes <= MAX_COMMIT_BYTES
     });
-    fit.count()
+    fit.map(|(_, entry)| entry).collect()
 }

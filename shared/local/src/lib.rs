@@ -42,6 +42,8 @@ pub use counts::Counts;
 pub use error::Error;
 pub use fault::{EntryFault, Fault, Hook};
 pub use pattern::Pattern;
+#[doc(hidden)]
+pub use poller::records::{message_attribute, queue_record, stream_record};
 pub use poller::{Invocation, QueuePoller, StreamPoller};
 pub use request::{Request, Service};
 pub use rules::{Hold, Injection, When};

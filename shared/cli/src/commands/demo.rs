@@ -4,7 +4,8 @@ use std::time::Duration;
 use foldstream_local::Stack;
 
 use crate::error::{Error, Result};
-use crate::input::{Input, events};
+use crate::input::vetting::Vetting;
+use crate::input::{EventFile, Input};
 use crate::journal::Journal;
 use crate::report::Report;
 use crate::writer::Writer;
@@ -38,15 +39,20 @@ impl Command {
                 ));
             }
         };
-        let entries = events::parse(&input)?;
+        let mut vetting = Vetting::new(&cli.application);
+        // An event that does not decode parks its stream, and the report shows that.
+        let file =
+            EventFile::parse_with(&input, |line, event| vetting.take(line, event).or(Ok(())))?;
+        let warnings = vetting.warnings(&input.name, false);
         let mut stack = Stack::start(cli.application).await?;
-        let appended = Writer::write_all(stack.log(), &entries, &input.name).await?;
+        let appended = Writer::write_all(stack.log(), &file).await?;
         stack.run_until_quiet().await?;
         if let Some(by) = self.forward {
             stack.advance_clock(by);
             stack.run_until_quiet().await?;
         }
         let report = Report::of(&stack, journal).await?;
+        warnings.iter().for_each(output::warning);
         if self.json {
             return report.print_json();
         }

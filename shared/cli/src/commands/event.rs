@@ -4,7 +4,7 @@ use foldstream_local::Function;
 
 use super::invoke::one_of;
 use crate::error::{Error, Result};
-use crate::input::{Input, events};
+use crate::input::{EventFile, Input};
 use crate::options::Options;
 use crate::{lambda_event, output};
 
@@ -32,11 +32,11 @@ pub(super) struct Command {
 impl Command {
     pub fn run(self, options: &Options) -> Result<()> {
         let input = Input::read(&self.file)?;
-        let entries = events::parse(&input)?;
-        if entries.is_empty() {
+        let file = EventFile::parse(&input)?;
+        if file.len() == 0 {
             return Err(Error::new(format!("{} has no events", input.name)));
         }
-        let event = lambda_event::build(self.function, &entries, &self.source)?;
+        let event = lambda_event::build(self.function, &file, &self.source)?;
         match options.json {
             true => output::line(event),
             false => format!("{event:#}").lines().try_for_each(output::line),

@@ -8,8 +8,9 @@ use foldstream_projection::Application;
 use serde_json::json;
 
 use crate::error::{Error, Result};
+use crate::input::failed_batch::FailedBatch;
 use crate::input::json::Values;
-use crate::input::{Input, LineError, events};
+use crate::input::{EventFile, Input, LineError};
 use crate::journal::Journal;
 use crate::output;
 use crate::report::Report;
@@ -30,7 +31,7 @@ pub(super) struct Command {
     /// The function to call
     #[arg(value_parser = one_of(Function::ALL))]
     function: Function,
-    /// The Lambda event as JSON, or - for standard input
+    /// The Lambda event as JSON, a file from the bucket of failed batches, or - for standard input
     file: PathBuf,
     /// An event file to put in the log first, from which the function can fill gaps
     #[arg(long, value_name = "FILE")]
@@ -54,21 +55,24 @@ impl Command {
             ));
         }
         let input = Input::read(&self.file)?;
-        if events::parse(&input).is_ok_and(|plain| !plain.is_empty()) {
+        if EventFile::parse(&input).is_ok_and(|plain| plain.len() > 0) {
             return Err(Error::new(format!(
                 "{} holds plain events, not a Lambda event: turn it into one with the command \
                  `event`, or run it with `demo`",
                 input.name
             )));
         }
-        let payload = only_value(&input.text).map_err(|fault| fault.in_file(&input.name))?;
+        let payload = match FailedBatch::read(&input)? {
+            Some(failed) => failed.payload,
+            None => only_value(&input.text).map_err(|fault| fault.in_file(&input.name))?,
+        };
         let stack = match (self.function, &self.log) {
             (Function::Setup, None) => Stack::before_setup(application).await?,
             _ => Stack::start(application).await?,
         };
         if let Some(file) = &self.log {
             let input = Input::read(file)?;
-            Writer::write_all(stack.log(), &events::parse(&input)?, &input.name).await?;
+            Writer::write_all(stack.log(), &EventFile::parse(&input)?).await?;
         }
         store_delivered(stack.log(), &payload).await;
 

@@ -12,6 +12,7 @@ mod erase;
 mod event;
 mod explain;
 mod get;
+mod heal;
 mod invoke;
 mod new;
 mod parked;
@@ -78,6 +79,7 @@ enum Command {
     Drop(drop::Command),
     Parked(parked::Command),
     Republish(republish::Command),
+    Heal(heal::Command),
     Rewind(rewind::Command),
     Erase(erase::Command),
     Rekey(rekey::Command),
@@ -111,7 +113,7 @@ impl Arguments {
                 unlogged(journal, command.run(options, cli.application)).await
             }
             Command::Setup(command) => command.run(options, &cli.application).await,
-            Command::Append(command) => command.run(options).await,
+            Command::Append(command) => command.run(options, &cli.application).await,
             Command::Read(command) => command.run(options).await,
             Command::Get(command) => command.run(options, &cli.application).await,
             Command::Query(command) => command.run(options, &cli.application).await,
@@ -143,6 +145,9 @@ impl Arguments {
                 unlogged(journal, command.run(options, cli.application)).await
             }
             Command::Republish(command) => command.run(options, cli.application, journal).await,
+            Command::Heal(command) => {
+                unlogged(journal, command.run(options, cli.application)).await
+            }
             Command::Rewind(command) => {
                 unlogged(journal, command.run(options, cli.application)).await
             }

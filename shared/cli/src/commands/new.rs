@@ -35,7 +35,12 @@ pub(super) struct Command {
 
 impl Command {
     pub fn run(self, options: &Options) -> Result<()> {
-        let name = self.name.file_name().unwrap_or_default().to_string_lossy();
+        // `.` and `..` do not say what the folder is called.
+        let named = match self.name.file_name() {
+            Some(_) => self.name.clone(),
+            None => self.name.canonicalize()?,
+        };
+        let name = named.file_name().unwrap_or_default().to_string_lossy();
         starter::check_name(&name)?;
         let source = match (self.git, self.path) {
             (Some(url), _) => Source::git(url, self.rev)?,

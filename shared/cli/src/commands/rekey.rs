@@ -74,6 +74,15 @@ impl Command {
         if let Some(prefix) = &self.to_prefix {
             to = to.with_prefix(prefix)?;
         }
+        if options.stack.is_some()
+            && from.prefix().is_some()
+            && to.table() == from.table()
+            && !self.delete_source
+        {
+            return Err(Error::new(
+                "the stack's mappings pass only its own key prefix, so its functions would miss the new events of these streams: move them to another table",
+            ));
+        }
         let log = DynamoLog::in_space(aws_sdk_dynamodb::Client::new(wiring.sdk()), from.clone());
         let mut rekey = Rekey::new(&log, to.clone())?;
         // A misspelt table is reported before the question.

@@ -1,26 +1,20 @@
-//! The event file: what `append` and `demo` read, and `read` writes.
+//! One event of an event file: what `append` and `demo` read, and `read` writes.
 
-use std::collections::HashMap;
-
-use foldstream_log::{
-    Commit, EntityId, Event, EventLog, MemoryLog, Metadata, NewEvent, Sequence, Transaction,
-};
+use foldstream_log::{EntityId, Event, Metadata, NewEvent, Sequence};
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::json::{Located, Values, bare, compact};
+use super::LineError;
+use super::json::{bare, compact};
 use super::metadata::GivenMetadata;
-use super::{Input, LineError};
-use crate::error;
-
-/// Events are sized as if at this sequence, since its digits count and it is not yet known.
-const LONGEST_SEQUENCE: Sequence = Sequence::new(i64::MAX - 2);
 
 /// An event as a file gives it.
 #[derive(Debug, PartialEq)]
 pub(crate) struct InputEvent {
     pub line: usize,
+    /// The number of its stream among the file's, from 0.
+    pub stream: usize,
     pub entity_id: EntityId,
     pub entity_type: String,
     pub event: NewEvent,
@@ -49,39 +43,8 @@ fn even_null<'a, D: Deserializer<'a>>(value: D) -> Result<Option<&'a RawValue>, 
     <&RawValue>::deserialize(value).map(Some)
 }
 
-/// Every event of the file, each checked as far as it can be without the log.
-pub(crate) fn parse(input: &Input) -> error::Result<Vec<InputEvent>> {
-    let mut entries: Vec<InputEvent> = Vec::new();
-    let (mut first_of_stream, mut seals) = (HashMap::new(), HashMap::new());
-    let stamp = MemoryLog::new().stamp();
-    let read = Values::new(&input.text).each_item(|Located { line, json }| {
-        let entry = InputEvent::read(line, &json).map_err(|cause| LineError::new(line, cause))?;
-        let event = entry.at(LONGEST_SEQUENCE.next(), &stamp);
-        if let Some(seal) = seals.get(&entry.entity_id) {
-            let cause = format!(
-                "the event on line {seal} has sealed {:?}",
-                entry.entity_id.as_str()
-            );
-            return Err(LineError::new(line, cause));
-        }
-        let is_seal = event.seals_stream();
-        seals.extend(is_seal.then(|| (entry.entity_id.clone(), line)));
-        let commit = Commit::new(&entry.entity_id, [event]);
-        let valid = Transaction::from(if is_seal { commit.seal() } else { commit }).validate();
-        valid.map_err(|cause| LineError::new(line, cause))?;
-        let first = first_of_stream.entry(entry.entity_id.clone());
-        if let Some(first) = entries.get(*first.or_insert(entries.len())) {
-            entry.check_type(&first.entity_type, &format!("on line {}", first.line))?;
-        }
-        entries.push(entry);
-        Ok(())
-    });
-    read.map_err(|fault| fault.in_file(&input.name))?;
-    Ok(entries)
-}
-
 impl InputEvent {
-    fn read(line: usize, json: &str) -> Result<Self, String> {
+    pub(super) fn read(line: usize, json: &str) -> Result<Self, String> {
         if !json.starts_with('{') {
             return Err("an event is an object with entityId, entityType, type and payload".into());
         }
@@ -102,6 +65,7 @@ impl InputEvent {
         let version = number("version", fields.version)?.unwrap_or(1);
         Ok(Self {
             line,
+            stream: 0,
             entity_id,
             entity_type,
             event: NewEvent::new(event_type, payload).with_version(version),
@@ -152,7 +116,7 @@ fn number(key: &str, raw: Option<&RawValue>) -> Result<Option<i64>, String> {
     raw.map(|raw| read(raw).ok_or_else(fault)).transpose()
 }
 
-/// The event as a line that [`parse`] reads back.
+/// The event as a line that an event file reads back.
 pub(crate) fn to_line(event: &Event) -> String {
     let text = String::from_utf8_lossy(&event.payload);
     let payload = match serde_json::from_str::<&RawValue>(&text) {
@@ -185,6 +149,7 @@ pub(crate) fn to_line_with_metadata(event: &Event) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::input::{EventFile, Input};
 
     const PAYLOAD: &str =
         r#"{"z":1.10,"n":12345678901234567890123456789012345678,"s":"é \"\\ 😀"}"#;
@@ -196,7 +161,7 @@ mod tests {
     fn read(bytes: impl Into<Vec<u8>>) -> Result<Vec<InputEvent>, String> {
         let input = Input::new("f".into(), bytes.into());
         input
-            .and_then(|input| parse(&input))
+            .and_then(|input| Ok(EventFile::parse(&input)?.from(0).collect()))
             .map_err(|error| error.to_string())
     }
 
@@ -289,12 +254,16 @@ mod tests {
             ),
             (nested(100), "nested 101 deep"),
             (nested(200_000), "nested 200001 deep"),
-            (padded(380_000), "too large"),
+            (padded(380_000), "which is the event"),
+            (
+                event(&format!("{{}},\"{}\":1", "k".repeat(3 << 20))),
+                "unknown field `kkk",
+            ),
             (padded(7 << 20), "longer than 6 MiB"),
         ] {
             let error = read(format!("{good}\r\n\r\n{bad}\n{good}")).unwrap_err();
             assert!(
-                error.starts_with("f, line 3: ") && error.contains(cause),
+                error.starts_with("f, line 3: ") && error.contains(cause) && error.len() < 600,
                 "{error}"
             );
         }
@@ -315,7 +284,7 @@ mod tests {
         assert!(
             read(*b"\xff\xfe{\0\0\xd8}\0")
                 .unwrap_err()
-                .contains("not valid UTF-16")
+                .contains("not UTF-16")
         );
         assert!(
             read(*b"\xff\xfe\0\0{\0\0\0")

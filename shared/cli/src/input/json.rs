@@ -12,6 +12,8 @@ const MAX_DEPTH: usize = 100;
 /// One value, with no white space outside its strings.
 #[derive(Debug)]
 pub(crate) struct Located {
+    /// Where it starts in the text.
+    pub offset: usize,
     pub line: usize,
     pub json: String,
 }
@@ -102,8 +104,9 @@ impl<'a> Values<'a> {
             let cause = format!("the value is nested {depth} deep, and the limit is {MAX_DEPTH}");
             return Err(LineError::new(line, cause));
         }
+        let offset = self.at;
         self.advance(raw.len());
-        Ok(Located { line, json })
+        Ok(Located { offset, line, json })
     }
 
     /// The reader counts lines and bytes from the start of the value.
@@ -126,7 +129,9 @@ impl<'a> Values<'a> {
 /// Names the mistakes that people make, where the reader only says what it expected.
 fn explain(cause: String, before: &str, after: &str) -> String {
     let next = |starts: &[&str]| starts.iter().any(|start| after.starts_with(start));
-    if cause.starts_with("control character") {
+    if next(&["\0"]) {
+        "this is UTF-32 or not text; save it as UTF-8"
+    } else if cause.starts_with("control character") {
         "a string is not closed, or holds a raw control character"
     } else if cause.starts_with("invalid escape") {
         "a backslash in a string must be doubled, or start an escape"

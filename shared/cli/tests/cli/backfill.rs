@@ -67,7 +67,7 @@ async fn a_bad_stream_is_parked_and_reported_and_the_rest_are_done() {
     let (stack, variables) = undelivered().await;
     run(
         &variables,
-        &["append", "-"],
+        &["append", "-", "--allow-undecodable"],
         event("bad", "order:placed", "{}"),
     )
     .ok();

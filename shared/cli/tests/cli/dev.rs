@@ -64,7 +64,12 @@ impl Dev {
     }
 
     fn append(&self, events: impl AsRef<[u8]>) {
-        run(&self.variables, &["append", "-"], events).ok();
+        run(
+            &self.variables,
+            &["append", "-", "--allow-undecodable"],
+            events,
+        )
+        .ok();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The `foldstream` binary, run as a user runs it.
 
 mod backfill;
+mod credentials;
 mod demo;
 mod dev;
 mod event;
@@ -8,6 +9,7 @@ mod help;
 mod install;
 mod invoke;
 mod log;
+mod mistakes;
 mod new;
 mod operating;
 mod reactions;

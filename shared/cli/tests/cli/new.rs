@@ -90,3 +90,25 @@ fn a_bad_name_source_or_folder_is_refused_and_nothing_is_written() {
     new(&at("a"), &[]).fails_with("not empty");
     assert_eq!(fs::read_to_string(at("a/README.md")).unwrap(), "mine");
 }
+
+#[test]
+fn the_current_folder_gives_its_name() {
+    let scratch = tempfile::tempdir().unwrap();
+    let app = scratch.path().join("bank");
+    fs::create_dir(&app).unwrap();
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_foldstream"));
+    assert!(
+        command
+            .args(["new", "."])
+            .current_dir(&app)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    assert!(
+        fs::read_to_string(app.join("Cargo.toml"))
+            .unwrap()
+            .contains("name = \"bank\"")
+    );
+}

@@ -1,6 +1,7 @@
 //! Lambda's event source mappings: they read a source, call a handler, and act on its response.
 
 mod queue;
+pub(crate) mod records;
 mod stream;
 
 use serde_json::Value;

@@ -1,10 +1,12 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use aws_lambda_events::sqs::SqsMessage;
 use serde_json::{Value, json};
 
+use super::records::{message_attribute, queue_record};
 use super::{Filters, Invocation, MAX_PAYLOAD_BYTES, reported};
-use crate::broker::{Delivery, REGION, arn};
+use crate::broker::{Delivery, arn};
 use crate::error::{Doing, Error};
 use crate::gateway::Gateway;
 use crate::request::short_name;
@@ -157,25 +159,18 @@ impl QueuePoller {
 
     fn record(&self, delivery: &Delivery) -> Value {
         let message = &delivery.message;
-        let attribute = |(name, kind, value): (&str, &str, &str)| {
-            let mut typed =
-                json!({"dataType": kind, "stringListValues": [], "binaryListValues": []});
-            let binary = kind.starts_with("Binary");
-            typed[if binary { "binaryValue" } else { "stringValue" }] = value.into();
-            (name.to_owned(), typed)
-        };
-        json!({
-            "messageId": message.id,
-            "receiptHandle": delivery.receipt(),
-            "body": message.body,
-            "attributes": delivery.system_attributes(),
-            "messageAttributes": message.typed_attributes().map(attribute).collect::<Value>(),
-            "md5OfMessageAttributes": message.attributes_md5(),
-            "md5OfBody": format!("{:x}", md5::compute(&message.body)),
-            "eventSource": "aws:sqs",
-            "eventSourceARN": arn("sqs", &self.queue),
-            "awsRegion": REGION,
-        })
+        let attributes = message.typed_attributes();
+        let mut record = SqsMessage::default();
+        record.message_id = Some(message.id.clone());
+        record.receipt_handle = Some(delivery.receipt());
+        record.body = Some(message.body.clone());
+        record.attributes =
+            serde_json::from_value(json!(delivery.system_attributes())).unwrap_or_default();
+        record.message_attributes = attributes
+            .map(|(name, kind, value)| (name.to_owned(), message_attribute(kind, value)))
+            .collect();
+        record.md5_of_message_attributes = message.attributes_md5();
+        queue_record(record, &arn("sqs", &self.queue))
     }
 }
 

@@ -8,8 +8,9 @@ use dynoxide::actions::get_records::GetRecordsRequest;
 use dynoxide::actions::get_shard_iterator::GetShardIteratorRequest;
 use serde_json::{Value, json};
 
+use super::records::stream_record;
 use super::{Filters, Invocation, MAX_PAYLOAD_BYTES, reported};
-use crate::broker::{REGION, arn};
+use crate::broker::arn;
 use crate::error::{Doing, Error};
 use crate::gateway::Gateway;
 use crate::{Services, lock};
@@ -299,9 +300,8 @@ impl StreamPoller {
             };
             self.iterator = next;
             for record in page.records {
-                let mut record = serde_json::to_value(record).doing(step)?;
-                record["awsRegion"] = REGION.into();
-                record["eventSourceARN"] = self.source_arn.as_str().into();
+                let record = serde_json::to_value(record).and_then(serde_json::from_value);
+                let record = stream_record(record.doing(step)?, &self.source_arn);
                 self.unread
                     .extend(self.filters.pass(&record).then_some(record));
             }

@@ -142,7 +142,8 @@ async fn queues_topics_and_mappings_are_those_of_the_template() {
         assert_eq!(local, plain(properties(resource)));
     }
     for mapping in ["PublisherMapping", "ProjectorMapping"] {
-        let pattern = properties(mapping)["FilterCriteria"]["Filters"][0]["Pattern"].as_str();
+        // The last branch of the choice is that without a key prefix.
+        let pattern = properties(mapping)["FilterCriteria"]["Filters"][2][0]["Pattern"].as_str();
         assert_eq!(pattern.unwrap(), EventFilter::default().pattern().unwrap());
     }
 }

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::interrupt::interrupted;
 use crate::output;
 
-/// Inside the SDK's time limit for one attempt.
+/// Inside the time limit for a reply.
 const WAIT_SECONDS: i32 = 3;
 
 struct Listener {
@@ -41,7 +41,7 @@ pub(super) async fn follow(wiring: &Wiring, printer: &mut Printer<'_>) -> Result
     if (&mut interrupt).now_or_never().is_some() {
         return Ok(());
     }
-    let mut listener = Listener::create(wiring).await?;
+    let mut listener = Listener::create(wiring, topic.as_str()).await?;
     let ended = match listener.subscribe(topic.as_str()).await {
         Ok(()) => {
             announce();
@@ -56,10 +56,16 @@ pub(super) async fn follow(wiring: &Wiring, printer: &mut Printer<'_>) -> Result
 }
 
 impl Listener {
-    async fn create(wiring: &Wiring) -> Result<Self> {
+    async fn create(wiring: &Wiring, topic: &str) -> Result<Self> {
+        // Set afterwards, a policy can take a minute to apply, and the topic's messages are lost meanwhile.
+        let policy = json!({"Version": "2012-10-17", "Statement": [{
+            "Effect": "Allow", "Principal": {"Service": "sns.amazonaws.com"}, "Action": "sqs:SendMessage",
+            "Resource": "*", "Condition": {"ArnEquals": {"aws:SourceArn": topic}},
+        }]});
         let sqs = aws_sdk_sqs::Client::new(wiring.sdk());
         let request = (sqs.create_queue())
             .queue_name(format!("foldstream-tail-{:016x}", fastrand::u64(..)))
+            .attributes(QueueAttributeName::Policy, policy.to_string())
             // The shortest there is, in case this process is killed and leaves the queue behind.
             .attributes(QueueAttributeName::MessageRetentionPeriod, "60")
             .attributes(QueueAttributeName::MaximumMessageSize, "1048576");
@@ -87,16 +93,6 @@ impl Listener {
         let arn = attributes
             .and_then(|mut all| all.remove(&QueueAttributeName::QueueArn))
             .unwrap_or_default();
-        let policy = json!({"Version": "2012-10-17", "Statement": [{
-            "Effect": "Allow", "Principal": {"Service": "sns.amazonaws.com"}, "Action": "sqs:SendMessage",
-            "Resource": arn, "Condition": {"ArnEquals": {"aws:SourceArn": topic}},
-        }]});
-        let request = self.sqs.set_queue_attributes().queue_url(&self.queue);
-        let reply = request
-            .attributes(QueueAttributeName::Policy, policy.to_string())
-            .send()
-            .await;
-        reply.map_err(cannot("let the topic send to the new queue"))?;
         let request = self
             .sns
             .subscribe()

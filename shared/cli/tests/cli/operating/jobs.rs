@@ -62,8 +62,8 @@ async fn a_backfill_is_killed_and_resumed() {
     let resumed = cli(&variables, "backfill open-orders --json");
     assert!(resumed.err.contains("resuming"), "{}", resumed.err);
     assert_eq!(resumed.json_lines()[0]["streams"], ORDERS);
-    // One listed item and two events for each stream would be a run from the start.
-    assert!(services.counts().items_read("events") < 3 * ORDERS);
+    // A run from the start lists three items of each stream, and reads two events.
+    assert!(services.counts().items_read("events") < 4 * ORDERS);
     cli(&variables, "verify open-orders").ok();
     let effects = stack.effects();
     let causes = BTreeSet::from_iter(

@@ -4,6 +4,7 @@ mod aws;
 mod doctor;
 mod erase;
 mod explain;
+mod heal;
 mod jobs;
 mod parked;
 mod reading;
@@ -37,7 +38,12 @@ async fn delivered() -> (Stack, Variables) {
 }
 
 fn append(variables: &Variables, events: impl IntoIterator<Item = String>) {
-    run(variables, &["append", "-"], String::from_iter(events)).ok();
+    run(
+        variables,
+        &["append", "-", "--allow-undecodable"],
+        String::from_iter(events),
+    )
+    .ok();
 }
 
 fn placed(order: &str) -> String {

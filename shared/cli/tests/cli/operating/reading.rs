@@ -70,6 +70,7 @@ async fn tail_prints_what_comes_from_the_log_or_the_topic() {
             .queue_urls
     };
     let before = queues(&stack).await;
+    stack.services().record();
     let tails = [
         "order-2 --last 1",
         "--type order:item-added",
@@ -81,6 +82,17 @@ async fn tail_prints_what_comes_from_the_log_or_the_topic() {
         assert!(note.starts_with("Waiting"), "{note}");
         child
     });
+    let requests = stack.services().recorded();
+    let creation = requests
+        .iter()
+        .find(|it| it.operation == "CreateQueue")
+        .unwrap();
+    assert!(
+        creation.body["Attributes"]["Policy"]
+            .as_str()
+            .unwrap()
+            .contains(&variables["EVENTS_TOPIC_ARN"])
+    );
     append(&variables, [placed("new"), added("new"), added("order-2")]);
     stack.run_until_quiet().await.unwrap();
     let [named, all, topic] = tails.map(|child| {

@@ -182,3 +182,15 @@ async fn on_a_terminal_it_asks_and_shows_progress() {
     assert!(answer("y\n").ok().contains("of 4 segments done"));
     assert_eq!(stack.envelopes().len(), 12);
 }
+
+#[tokio::test]
+async fn a_stacks_key_prefix_is_heeded_and_its_streams_cannot_leave_its_filter() {
+    let (_stack, mut variables) = undelivered().await;
+    aws::cloudformation(
+        &mut variables,
+        &[&TABLES[..], &[("EventsKeyPrefix", "a")]].concat(),
+    );
+    assert_eq!(cli(&variables, "read order-1 --stack shop").ok(), "");
+    cli(&variables, "rekey --to-prefix b --yes --stack shop")
+        .fails_with("pass only its own key prefix");
+}
