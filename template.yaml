@@ -37,6 +37,24 @@ Parameters:
     AllowedPattern: '^(arn:[\w-]+:dynamodb:[\w-]+:\d{12}:table/[\w.-]+/stream/.+)?$'
     ConstraintDescription: must be empty or the ARN of a DynamoDB stream
     Description: That table's stream, which must carry new images.
+  EventsKeyPrefix:
+    Type: String
+    Default: ""
+    AllowedPattern: '^[\w.:/@=+-]{0,128}$'
+    ConstraintDescription: must have at most 128 letters, digits and characters of _.:/@=+-
+    Description: The key prefix of this stack's streams, in a table that holds others too.
+  EventsKmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(arn:[\w-]+:kms:[\w-]+:\d{12}:key/[\w-]+)?$'
+    ConstraintDescription: must be empty or the ARN of a KMS key, not of an alias
+    Description: The customer-managed key of the event log, whether that exists or is the stack's own.
+  ViewsKmsKeyArn:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(arn:[\w-]+:kms:[\w-]+:\d{12}:key/[\w-]+)?$'
+    ConstraintDescription: must be empty or the ARN of a KMS key, not of an alias
+    Description: A customer-managed key for the views table.
   EventsExclusive:
     Type: String
     AllowedValues: ["true", "false"]
@@ -104,12 +122,17 @@ Conditions:
   HasLiveFrom: !Not [!Equals [!Ref LiveFrom, ""]]
   PublishesInOrder: !Equals [!Ref PublishInOrder, "true"]
   OwnsLog: !Equals [!Ref ExistingEventsStreamArn, ""]
+  HasKeyPrefix: !Not [!Equals [!Ref EventsKeyPrefix, ""]]
+  HasEventsKey: !Not [!Equals [!Ref EventsKmsKeyArn, ""]]
+  HasViewsKey: !Not [!Equals [!Ref ViewsKmsKeyArn, ""]]
+  HasAnyKey: !Or [!Condition HasEventsKey, !Condition HasViewsKey]
   Appends: !Equals [!Ref ApplicationAppends, "true"]
   ProjectsFromStream: !Equals [!Ref ProjectorFeed, stream]
   ProjectsFromQueue: !Equals [!Ref ProjectorFeed, queue]
   ProtectsTables: !Equals [!Ref DeletionProtection, "true"]
   ExpiresFailedBatches: !Not [!Equals [!Ref FailedBatchesExpiryDays, "0"]]
   Monitors: !Equals [!Ref Monitoring, "true"]
+  MonitorsApi: !And [!Condition Monitors, !Condition Appends]
   MonitorsProjectorStream: !And [!Condition Monitors, !Condition ProjectsFromStream]
   MonitorsProjectorQueue: !And [!Condition Monitors, !Condition ProjectsFromQueue]
 
@@ -125,6 +148,7 @@ Globals:
     Environment:
       Variables:
         EVENTS_TABLE: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable]
+        EVENTS_KEY_PREFIX: !If [HasKeyPrefix, !Ref EventsKeyPrefix, !Ref AWS::NoValue]
         EVENTS_EXCLUSIVE: !Ref EventsExclusive
         VIEWS_TABLE: !Ref ViewsTable
         EVENT_SOURCE: !Ref EventSource
@@ -133,12 +157,12 @@ Globals:
         METRICS_STACK: !Ref AWS::StackName
 
 Resources:
-  # Storage
+  # Storage. What is retained still goes if the stack fails to be created, since it is empty then.
 
   EventsTable:
     Type: AWS::DynamoDB::Table
     Condition: OwnsLog
-    DeletionPolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
       BillingMode: PAY_PER_REQUEST
@@ -149,6 +173,10 @@ Resources:
         - { AttributeName: pk, KeyType: HASH }
         - { AttributeName: sk, KeyType: RANGE }
       StreamSpecification: { StreamViewType: NEW_IMAGE }
+      SSESpecification: !If
+        - HasEventsKey
+        - { SSEEnabled: true, SSEType: KMS, KMSMasterKeyId: !Ref EventsKmsKeyArn }
+        - !Ref AWS::NoValue
       TimeToLiveSpecification: { AttributeName: ttl, Enabled: true }
       PointInTimeRecoverySpecification: { PointInTimeRecoveryEnabled: true }
       DeletionProtectionEnabled: !If [ProtectsTables, true, false]
@@ -189,6 +217,10 @@ Resources:
             - { AttributeName: _index2pk, KeyType: HASH }
             - { AttributeName: _index2sk, KeyType: RANGE }
           Projection: { ProjectionType: ALL }
+      SSESpecification: !If
+        - HasViewsKey
+        - { SSEEnabled: true, SSEType: KMS, KMSMasterKeyId: !Ref ViewsKmsKeyArn }
+        - !Ref AWS::NoValue
       TimeToLiveSpecification: { AttributeName: _expires, Enabled: true }
       PointInTimeRecoverySpecification: { PointInTimeRecoveryEnabled: true }
       DeletionProtectionEnabled: !If [ProtectsTables, true, false]
@@ -197,7 +229,7 @@ Resources:
   # which are useless once the stream has expired.
   FailedBatchesBucket:
     Type: AWS::S3::Bucket
-    DeletionPolicy: Retain
+    DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
       PublicAccessBlockConfiguration:
@@ -508,7 +540,8 @@ Resources:
   #
   # The first pattern passes events. The others pass what has an event's key but no metadata or no
   # type, so that a broken item or a stream without new images is reported, and not skipped for good.
-  # evt's command outcomes have such a key too, and are told apart by their digest.
+  # evt's command outcomes have such a key too, and are told apart by their digest. With a key
+  # prefix, all three pass only its items.
 
   PublisherMapping:
     Type: AWS::Lambda::EventSourceMapping
@@ -529,10 +562,14 @@ Resources:
       DestinationConfig:
         OnFailure: { Destination: !GetAtt FailedBatchesBucket.Arn }
       FilterCriteria:
-        Filters:
-          - Pattern: '{"eventName":["INSERT"],"dynamodb":{"NewImage":{"metadata":{"S":[{"exists":true}]},"type":{"S":[{"exists":true}]}}}}'
-          - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"metadata":{"S":[{"exists":false}]}}}}'
-          - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"type":{"S":[{"exists":false}]}}}}'
+        Filters: !If
+          - HasKeyPrefix
+          - - Pattern: !Sub '{"eventName":["INSERT"],"dynamodb":{"Keys":{"pk":{"S":[{"prefix":"SYSTEM#SPACE#${EventsKeyPrefix}#"}]}},"NewImage":{"metadata":{"S":[{"exists":true}]},"type":{"S":[{"exists":true}]}}}}'
+            - Pattern: !Sub '{"eventName":["INSERT"],"dynamodb":{"Keys":{"pk":{"S":[{"prefix":"SYSTEM#SPACE#${EventsKeyPrefix}#"}]},"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"metadata":{"S":[{"exists":false}]}}}}'
+            - Pattern: !Sub '{"eventName":["INSERT"],"dynamodb":{"Keys":{"pk":{"S":[{"prefix":"SYSTEM#SPACE#${EventsKeyPrefix}#"}]},"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"type":{"S":[{"exists":false}]}}}}'
+          - - Pattern: '{"eventName":["INSERT"],"dynamodb":{"NewImage":{"metadata":{"S":[{"exists":true}]},"type":{"S":[{"exists":true}]}}}}'
+            - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"metadata":{"S":[{"exists":false}]}}}}'
+            - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"type":{"S":[{"exists":false}]}}}}'
 
   ProjectorMapping:
     Type: AWS::Lambda::EventSourceMapping
@@ -549,10 +586,14 @@ Resources:
       DestinationConfig:
         OnFailure: { Destination: !GetAtt FailedBatchesBucket.Arn }
       FilterCriteria:
-        Filters:
-          - Pattern: '{"eventName":["INSERT"],"dynamodb":{"NewImage":{"metadata":{"S":[{"exists":true}]},"type":{"S":[{"exists":true}]}}}}'
-          - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"metadata":{"S":[{"exists":false}]}}}}'
-          - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"type":{"S":[{"exists":false}]}}}}'
+        Filters: !If
+          - HasKeyPrefix
+          - - Pattern: !Sub '{"eventName":["INSERT"],"dynamodb":{"Keys":{"pk":{"S":[{"prefix":"SYSTEM#SPACE#${EventsKeyPrefix}#"}]}},"NewImage":{"metadata":{"S":[{"exists":true}]},"type":{"S":[{"exists":true}]}}}}'
+            - Pattern: !Sub '{"eventName":["INSERT"],"dynamodb":{"Keys":{"pk":{"S":[{"prefix":"SYSTEM#SPACE#${EventsKeyPrefix}#"}]},"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"metadata":{"S":[{"exists":false}]}}}}'
+            - Pattern: !Sub '{"eventName":["INSERT"],"dynamodb":{"Keys":{"pk":{"S":[{"prefix":"SYSTEM#SPACE#${EventsKeyPrefix}#"}]},"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"type":{"S":[{"exists":false}]}}}}'
+          - - Pattern: '{"eventName":["INSERT"],"dynamodb":{"NewImage":{"metadata":{"S":[{"exists":true}]},"type":{"S":[{"exists":true}]}}}}'
+            - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"metadata":{"S":[{"exists":false}]}}}}'
+            - Pattern: '{"eventName":["INSERT"],"dynamodb":{"Keys":{"sk":{"N":[{"anything-but":["0","-1"]}]}},"NewImage":{"digest":{"S":[{"exists":false}]},"type":{"S":[{"exists":false}]}}}}'
 
   ProjectorQueueMapping:
     Type: AWS::Lambda::EventSourceMapping
@@ -584,7 +625,9 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
-      ManagedPolicyArns: [!Ref WriteLogs]
+      ManagedPolicyArns:
+        - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
       Policies:
         - PolicyName: prepare-log
           PolicyDocument:
@@ -620,6 +663,7 @@ Resources:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
       ManagedPolicyArns:
         - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
         - !Ref ReadStream
         - !Ref SendDeadLetters
         - !If [PublishesInOrder, !Ref CatchUp, !Ref AWS::NoValue]
@@ -630,6 +674,13 @@ Resources:
             Version: "2012-10-17"
             Statement:
               - { Effect: Allow, Action: sns:Publish, Resource: !Ref EventsTopic }
+              # To learn whether a record under another key prefix is of a stream that has moved there.
+              - Effect: Allow
+                Action: dynamodb:GetItem
+                Resource: !If
+                  - OwnsLog
+                  - !GetAtt EventsTable.Arn
+                  - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
 
   ProjectorRole:
     Type: AWS::IAM::Role
@@ -640,6 +691,7 @@ Resources:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
       ManagedPolicyArns:
         - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
         - !If [ProjectsFromQueue, !Ref ReadProjectorQueue, !Ref ReadStream]
         - !Ref SendDeadLetters
         - !Ref CatchUp
@@ -655,6 +707,7 @@ Resources:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
       ManagedPolicyArns:
         - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
         - !Ref SendDeadLetters
         - !Ref CatchUp
         - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
@@ -676,6 +729,7 @@ Resources:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
       ManagedPolicyArns:
         - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
         - !Ref CatchUp
         - !Ref SendEffects
         - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
@@ -689,7 +743,10 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
-      ManagedPolicyArns: [!Ref WriteLogs, !Ref AppendToLog]
+      ManagedPolicyArns:
+        - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !Ref AppendToLog
       Policies:
         - PolicyName: read-rows
           PolicyDocument:
@@ -704,7 +761,10 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
-      ManagedPolicyArns: [!Ref WriteLogs, !Ref CatchUp]
+      ManagedPolicyArns:
+        - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !Ref CatchUp
       Policies:
         - PolicyName: list-streams
           PolicyDocument:
@@ -740,6 +800,20 @@ Resources:
           - Effect: Allow
             Action: [logs:CreateLogStream, logs:PutLogEvents]
             Resource: !GetAtt Logs.Arn
+
+  # DynamoDB decrypts a table's key in the name of each caller, readers of its stream included.
+  DecryptTables:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: HasAnyKey
+    Properties:
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: kms:Decrypt
+            Resource:
+              - !If [HasEventsKey, !Ref EventsKmsKeyArn, !Ref AWS::NoValue]
+              - !If [HasViewsKey, !Ref ViewsKmsKeyArn, !Ref AWS::NoValue]
 
   ReadStream:
     Type: AWS::IAM::ManagedPolicy
@@ -813,6 +887,10 @@ Resources:
               - OwnsLog
               - !GetAtt EventsTable.Arn
               - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+          - !If
+            - HasEventsKey
+            - { Effect: Allow, Action: kms:Decrypt, Resource: !Ref EventsKmsKeyArn }
+            - !Ref AWS::NoValue
 
   # For writers in any language. A function URL asks for both actions.
   CallApi:
@@ -1096,12 +1174,110 @@ Resources:
       AlarmActions: [!Ref AlarmTopic]
       OKActions: [!Ref AlarmTopic]
 
+  # A queue's age leaves out messages that were received three times, so it misses a function that
+  # fails them all. These see it. A message comes back after six minutes, hence two periods of three.
+
+  HandedBackAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: Monitors
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-HandedBack
+      AlarmDescription: A function keeps handing records back. Read its log.
+      Namespace: foldstream
+      MetricName: HandedBack
+      Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  PublisherErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: Monitors
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-PublisherErrors
+      AlarmDescription: Invocations of the publisher keep failing. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref PublisherFunction }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  ProjectorErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: Monitors
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-ProjectorErrors
+      AlarmDescription: Invocations of the projector keep failing. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref ProjectorFunction }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  SubscriberErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: Monitors
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-SubscriberErrors
+      AlarmDescription: Invocations of the subscriber keep failing. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref SubscriberFunction }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  ApiErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsApi
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-ApiErrors
+      AlarmDescription: Invocations of the api keep failing. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref ApiFunction }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
   PublisherDroppedRecordsAlarm:
     Type: AWS::CloudWatch::Alarm
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherDroppedRecords
-      AlarmDescription: Lambda gave up on stream records. Run foldstream republish.
+      AlarmDescription: Lambda gave up on stream records. Run foldstream heal on the files in the bucket.
       Namespace: AWS/Lambda
       MetricName: OnFailureDestinationDeliveredEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref PublisherMapping }]
@@ -1119,9 +1295,45 @@ Resources:
     Condition: MonitorsProjectorStream
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ProjectorDroppedRecords
-      AlarmDescription: Lambda gave up on stream records. Run foldstream backfill.
+      AlarmDescription: Lambda gave up on stream records. Run foldstream heal on the files in the bucket.
       Namespace: AWS/Lambda
       MetricName: OnFailureDestinationDeliveredEventCount
+      Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref ProjectorMapping }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  PublisherLostRecordsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: Monitors
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-PublisherLostRecords
+      AlarmDescription: Lambda gave up on stream records, and could not keep them. Run foldstream republish.
+      Namespace: AWS/Lambda
+      MetricName: DroppedEventCount
+      Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref PublisherMapping }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  ProjectorLostRecordsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsProjectorStream
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-ProjectorLostRecords
+      AlarmDescription: Lambda gave up on stream records, and could not keep them. Run foldstream backfill.
+      Namespace: AWS/Lambda
+      MetricName: DroppedEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref ProjectorMapping }]
       Statistic: Sum
       Period: 300
@@ -1145,6 +1357,7 @@ Resources:
               ["foldstream", "Folded", "Stack", "${AWS::StackName}"],
               ["foldstream", "Rejected", "Stack", "${AWS::StackName}"],
               ["foldstream", "PassedOver", "Stack", "${AWS::StackName}"],
+              ["foldstream", "OtherKeySpace", "Stack", "${AWS::StackName}"],
               ["foldstream", "Backfilled", "Stack", "${AWS::StackName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Lag", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
@@ -1206,6 +1419,11 @@ Outputs:
   FailedBatchesBucketName: { Value: !Ref FailedBatchesBucket }
   LogGroupName: { Value: !Ref Logs }
   ProjectorDeadLetterQueueUrl: { Condition: ProjectsFromQueue, Value: !Ref ProjectorDeadLetterQueue }
+  # A redrive must be given its destination, since SQS cannot tell that of what SNS dead-lettered.
+  SubscriberQueueArn: { Value: !GetAtt SubscriberQueue.Arn }
+  SubscriberDeadLetterQueueArn: { Value: !GetAtt SubscriberDeadLetterQueue.Arn }
+  ProjectorQueueArn: { Condition: ProjectsFromQueue, Value: !GetAtt ProjectorQueue.Arn }
+  ProjectorDeadLetterQueueArn: { Condition: ProjectsFromQueue, Value: !GetAtt ProjectorDeadLetterQueue.Arn }
   AlarmTopicArn: { Value: !Ref AlarmTopic }
   BackfillStateMachineArn: { Value: !Ref BackfillStateMachine }
   ApiUrl: { Condition: Appends, Value: !GetAtt ApiFunctionUrl.FunctionUrl }
@@ -1213,6 +1431,7 @@ Outputs:
   WriterPolicyArn: { Value: !Ref AppendToLog }
   # The command line reads these, so that it acts as the functions do.
   EventSource: { Value: !Ref EventSource }
+  EventsKeyPrefix: { Condition: HasKeyPrefix, Value: !Ref EventsKeyPrefix }
   EventsExclusive: { Value: !Ref EventsExclusive }
   LiveFrom: { Condition: HasLiveFrom, Value: !Ref LiveFrom }
   PublishInOrder: { Value: !Ref PublishInOrder }

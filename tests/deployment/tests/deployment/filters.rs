@@ -4,6 +4,7 @@ use foldstream_local::{Pattern, Services, StreamPoller};
 use foldstream_log::{Append, Commit, DynamoLog, EventLog, NewEvent, Sequence};
 use serde_json::{Value, json};
 
+use crate::rehearsal::text;
 use crate::template::{Resource, SUBSCRIPTION, TABLE, Template, every, mappings_from, one_or_many};
 
 /// The stream of a log that holds every kind of item, written, changed and removed.
@@ -33,11 +34,29 @@ async fn stream_records() -> Vec<Value> {
         .unwrap()
 }
 
+/// Whether the record would pass if it were in the stack's own key space.
 fn passes(mapping: Resource<'_>, record: &Value) -> bool {
+    passes_under(
+        mapping
+            .template
+            .parameter("EventsKeyPrefix")
+            .as_str()
+            .unwrap(),
+        mapping,
+        record,
+    )
+}
+
+fn passes_under(prefix: &str, mapping: Resource<'_>, record: &Value) -> bool {
+    let mut record = record.clone();
+    if !prefix.is_empty() {
+        let pk = &mut record["dynamodb"]["Keys"]["pk"]["S"];
+        *pk = format!("SYSTEM#SPACE#{prefix}#{}", pk.as_str().unwrap()).into();
+    }
     let filters = one_or_many(mapping.get("/FilterCriteria/Filters")).iter();
     filters
-        .map(|filter| Pattern::parse(filter["Pattern"].as_str().unwrap()).unwrap())
-        .any(|pattern| pattern.matches(record))
+        .map(|filter| Pattern::parse(&text(mapping.template, &filter["Pattern"])).unwrap())
+        .any(|pattern| pattern.matches(&record))
 }
 
 #[tokio::test]
@@ -117,4 +136,24 @@ fn each_subscription_filter_passes_one_kind_of_event_by_its_real_attributes() {
     }
     passed.sort();
     assert_eq!(passed, [r#""parcel:scanned""#, r#""payment:captured""#]);
+}
+
+#[tokio::test]
+async fn with_a_key_prefix_the_stream_filters_pass_no_other() {
+    let stack = [Template::written()
+        .with(&[("EventsKeyPrefix", "a")])
+        .unwrap()];
+    let mut records = stream_records().await;
+    records.push(
+        json!({"eventName": "INSERT", "dynamodb": {"Keys": {"pk": {"S": "o"}, "sk": {"N": "1"}}}}),
+    );
+    for (mapping, _) in mappings_from(&stack, TABLE) {
+        let passed = ["a", "", "ab"].map(|prefix| {
+            records
+                .iter()
+                .filter(|it| passes_under(prefix, mapping, it))
+                .count()
+        });
+        assert_eq!(passed, [4, 0, 0]);
+    }
 }

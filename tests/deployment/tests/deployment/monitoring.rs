@@ -86,9 +86,15 @@ async fn the_template_names_exactly_the_metrics_that_the_functions_write() {
 }
 
 #[tokio::test]
-async fn parked_work_crosses_the_thresholds_of_its_alarms() {
+async fn parked_work_and_hand_backs_cross_the_thresholds_of_their_alarms() {
     let (stack, written) = (Template::stack(), written().await);
-    for alarm in ["ParkedStreamsAlarm", "ParkedEffectsAlarm"].map(|name| stack.resource(name)) {
+    for alarm in [
+        "ParkedStreamsAlarm",
+        "ParkedEffectsAlarm",
+        "HandedBackAlarm",
+    ]
+    .map(|name| stack.resource(name))
+    {
         assert_eq!(alarm.get("/ComparisonOperator"), "GreaterThanThreshold");
         assert!(written[&watched_by(alarm)] > alarm.number("/Threshold"));
     }
@@ -102,7 +108,7 @@ fn every_metric_of_aws_is_one_that_its_resource_has() {
             let (namespace, dimension) = match metric.name.as_str() {
                 _ if metric.namespace == OURS => continue,
                 "IteratorAge" | "Errors" => ("AWS/Lambda", "FunctionName"),
-                "OnFailureDestinationDeliveredEventCount" => {
+                "OnFailureDestinationDeliveredEventCount" | "DroppedEventCount" => {
                     let mapping = stack.resource(&metric.dimensions["EventSourceMappingUUID"]);
                     assert_eq!(mapping.get("/MetricsConfig/Metrics/0"), "EventCount");
                     ("AWS/Lambda", "EventSourceMappingUUID")
@@ -136,7 +142,9 @@ fn every_dead_letter_queue_and_every_feed_has_an_alarm_unless_monitoring_is_off(
         }
         for mapping in stack.resources(MAPPING) {
             let source = mapping.follow("/EventSourceArn");
+            check("Errors", mapping.follow("/FunctionName"));
             if source.is(TABLE) {
+                check("DroppedEventCount", mapping);
                 check("IteratorAge", mapping.follow("/FunctionName"));
                 check("OnFailureDestinationDeliveredEventCount", mapping);
             } else {

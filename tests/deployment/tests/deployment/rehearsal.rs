@@ -232,6 +232,8 @@ impl Stage {
         self.deliver(&records[2..]).await;
         records[0]["dynamodb"]["NewImage"]["metadata"]["S"] = "".into();
         self.deliver(&records[..1]).await;
+        records[1]["dynamodb"]["Keys"]["pk"]["S"] = "SYSTEM#SPACE#another#late".into();
+        self.deliver(&records[1..2]).await;
     }
 
     async fn a_hole_that_parks_and_heals(&mut self) {

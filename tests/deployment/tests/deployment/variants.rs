@@ -30,8 +30,29 @@ fn choices() -> impl Iterator<Item = (&'static str, &'static str)> {
     ])
 }
 
+/// These decide nothing together with the choices above, so they are combined only with each other.
+const SIDE_CHOICES: [(&str, &str); 3] = [
+    ("EventsKeyPrefix", "tenant-a"),
+    (
+        "EventsKmsKeyArn",
+        "arn:aws:kms:us-east-1:000000000000:key/events",
+    ),
+    (
+        "ViewsKmsKeyArn",
+        "arn:aws:kms:us-east-1:000000000000:key/views",
+    ),
+];
+
 fn combinations() -> Vec<Parameters> {
-    choices().fold(vec![Vec::new()], |without, choice| {
+    let sides = subsets(SIDE_CHOICES.into_iter())
+        .into_iter()
+        .filter(|it| !it.is_empty());
+    let sides = sides.flat_map(|it| [[&it[..], &ADOPTING].concat(), it]);
+    subsets(choices()).into_iter().chain(sides).collect()
+}
+
+fn subsets(choices: impl Iterator<Item = (&'static str, &'static str)>) -> Vec<Parameters> {
+    choices.fold(vec![Vec::new()], |without, choice| {
         let with = without.iter().map(|set| [set, &[choice][..]].concat());
         with.chain(without.clone()).collect()
     })
@@ -66,7 +87,9 @@ impl Template {
             variant.body[section] = variant.settle(&self.body[section]).unwrap();
         }
         if variant.parameter(EXISTING_LOG) != "" {
-            variant.body["Resources"][EXISTING_LOG] = self.body["Resources"]["EventsTable"].clone();
+            let own = &self.body["Resources"]["EventsTable"];
+            variant.body["Resources"][EXISTING_LOG] =
+                json!({"Type": own["Type"], "Properties": variant.settle(&own["Properties"])});
         }
         Ok(variant)
     }
@@ -92,6 +115,7 @@ impl Template {
             "Fn::Condition" => self.holds(arguments),
             "Fn::Not" => !self.holds(&arguments[0]),
             "Fn::And" => one_or_many(arguments).iter().all(|test| self.holds(test)),
+            "Fn::Or" => one_or_many(arguments).iter().any(|test| self.holds(test)),
             // CloudFormation compares numbers as text too.
             "Fn::Equals" => match self.parameter(arguments[0]["Ref"].as_str().unwrap()) {
                 Value::Number(number) => arguments[1] == number.to_string().as_str(),
@@ -154,7 +178,13 @@ fn the_variants_cover_every_parameter_that_decides_anything() {
     let (written, mut deciding) = (Template::written(), BTreeSet::new());
     names(&written.body["Rules"], &mut deciding);
     names(&written.body["Conditions"], &mut deciding);
-    assert_eq!(deciding, choices().map(|(name, _)| name.into()).collect());
+    assert_eq!(
+        deciding,
+        choices()
+            .chain(SIDE_CHOICES)
+            .map(|(name, _)| name.into())
+            .collect()
+    );
 }
 
 #[test]
@@ -275,4 +305,55 @@ fn failed_batches_expire_only_on_request() {
         rules(&[("FailedBatchesExpiryDays", "30")]),
         json!([{"Status": "Enabled", "ExpirationInDays": {"Ref": "FailedBatchesExpiryDays"}}])
     );
+}
+
+#[test]
+fn a_key_encrypts_the_stacks_own_table_and_whoever_uses_the_tables_may_decrypt() {
+    for stack in Template::variants() {
+        for (table, key) in [
+            ("EventsTable", "EventsKmsKeyArn"),
+            ("ViewsTable", "ViewsKmsKeyArn"),
+        ] {
+            let (is_given, key) = (stack.parameter(key) != "", json!({ "Ref": key }));
+            let decrypts = |it: &Value| {
+                it["Action"] == "kms:Decrypt" && one_or_many(&it["Resource"]).contains(&key)
+            };
+            for function in stack.resources(FUNCTION) {
+                assert_eq!(
+                    crate::permissions::statements(function)
+                        .into_iter()
+                        .any(decrypts),
+                    is_given,
+                    "{function}"
+                );
+            }
+            if table == "EventsTable" {
+                let writers = stack
+                    .resource("AppendToLog")
+                    .get("/PolicyDocument/Statement");
+                assert_eq!(one_or_many(writers).iter().any(decrypts), is_given);
+            }
+            if let Some(own) = stack.body["Resources"].get(table) {
+                assert_eq!(
+                    own["Properties"]["SSESpecification"]["KMSMasterKeyId"] == key,
+                    is_given
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_key_prefix_reaches_every_function_and_the_command_line() {
+    let (stack, prefix) = (
+        Template::written().with(&SIDE_CHOICES).unwrap(),
+        json!({ "Ref": "EventsKeyPrefix" }),
+    );
+    for function in stack.resources(FUNCTION) {
+        assert_eq!(
+            *function.get("/Environment/Variables/EVENTS_KEY_PREFIX"),
+            prefix
+        );
+    }
+    assert_eq!(stack.body["Outputs"]["EventsKeyPrefix"]["Value"], prefix);
 }

@@ -174,10 +174,12 @@ fn the_ordered_destinations_are_fifo() {
 }
 
 #[test]
-fn the_log_outlives_its_stack() {
+fn the_log_outlives_its_stack_unless_that_was_never_created() {
     let stack = Template::stack();
     let log = stack.resource("EventsTable");
-    assert_eq!(log.body["DeletionPolicy"], "Retain");
+    for kept in [log, stack.resource("FailedBatchesBucket")] {
+        assert_eq!(kept.body["DeletionPolicy"], "RetainExceptOnCreate");
+    }
     assert_eq!(log.body["UpdateReplacePolicy"], "Retain");
     assert_eq!(
         log.get("/PointInTimeRecoverySpecification/PointInTimeRecoveryEnabled"),
@@ -232,4 +234,33 @@ fn deployed_functions_survive_a_panic_in_user_code() {
     let (_, release) = manifest.split_once("[profile.release]").unwrap();
     let mut settings = release.lines().take_while(|line| !line.starts_with('['));
     assert!(settings.any(|line| line == r#"panic = "unwind""#));
+}
+
+#[test]
+fn the_default_architecture_is_built_for_also_on_a_machine_of_the_other() {
+    assert_eq!(Template::stack().parameter("Architecture"), "x86_64");
+    for manifest in ["Cargo.toml", "shared/cli/starter/Cargo.toml.in"] {
+        let manifest = std::fs::read_to_string(root().join(manifest)).unwrap();
+        let (_, build) = manifest.split_once(".metadata.lambda.build]").unwrap();
+        assert!(
+            build
+                .lines()
+                .take_while(|it| !it.starts_with('['))
+                .any(|it| it == "x86_64 = true")
+        );
+    }
+}
+
+/// SQS cannot tell where a message belongs that SNS has dead-lettered.
+#[test]
+fn the_outputs_name_both_ends_of_each_redrive() {
+    for subscription in every(&Template::variants(), SUBSCRIPTION) {
+        for end in ["/Endpoint", "/RedrivePolicy/deadLetterTargetArn"] {
+            let output = format!("{}Arn", subscription.follow(end).name);
+            assert_eq!(
+                subscription.template.body["Outputs"][output]["Value"],
+                *subscription.get(end)
+            );
+        }
+    }
 }
