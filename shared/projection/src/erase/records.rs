@@ -50,7 +50,7 @@ impl Engine {
         }
     }
 
-    pub(super) async fn recorded_erasure(
+    pub(crate) async fn recorded_erasure(
         &self,
         stream: &EntityId,
     ) -> Result<Option<Erasure>, Error> {

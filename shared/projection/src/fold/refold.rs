@@ -240,7 +240,8 @@ impl Fold<'_> {
     }
 
     /// Whether nothing is left of the stream, as when its items were deleted by hand. A compacted
-    /// one has a snapshot.
+    /// one has a snapshot. One that has expired, or whose first commit is slow to show, has a head,
+    /// which counts for nothing only once the stream is to be erased.
     pub(crate) async fn is_deleted(&self, stream: &EntityId) -> Result<bool, Error> {
         let log = self.pass.engine.log();
         let has_events = match log.read_page(stream, Sequence::ZERO, None, 1).await {
@@ -248,7 +249,10 @@ impl Fold<'_> {
             Err(error) if error.kind() == LogErrorKind::InvalidRecord => true,
             Err(error) => return Err(error.into()),
         };
-        Ok(!has_events && log.read_snapshot(stream).await?.is_none())
+        Ok(!has_events
+            && log.read_snapshot(stream).await?.is_none()
+            && (log.head(stream).await? == Sequence::ZERO
+                || self.pass.engine.recorded_erasure(stream).await?.is_some()))
     }
 
     /// The source that takes this stream, judged by its event at `sequence` or the nearest before it.
