@@ -236,6 +236,14 @@ impl Engine {
             .check_gone(&self.catalog.build, consumer)
     }
 
+    /// Whether the catalog knows a version to keep its rows in an adopted table.
+    pub(crate) async fn has_adopted_rows(&self, consumer: &Consumer) -> Result<bool, Error> {
+        let reading = self.look_at_catalog().await?;
+        let entry = reading.lineage.get(consumer);
+        let layout = entry.and_then(|it| it.layout.as_ref());
+        Ok(layout.is_some_and(|it| it.adopted.is_some()))
+    }
+
     /// Records that a version is dropped, which must come before its rows go.
     pub(crate) async fn record_drop(&self, consumer: &Consumer) -> Result<(), Error> {
         let build = &self.catalog.build;

@@ -12,7 +12,7 @@ const ITEMS_PER_PAGE: usize = 1_000;
 /// Gentle enough to leave the table's throughput to live traffic.
 const DELETES_AT_ONCE: usize = 4;
 
-/// What a version of a projection has stored. Rows in an adopted table are not among it.
+/// What a version of a projection has stored. Adopted rows and their checkpoints are not among it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Remains {
@@ -137,15 +137,16 @@ impl Engine {
         let Consumer::Projection { name, version } = consumer else {
             return Err(Error::invalid(format!("{consumer} is not a projection")));
         };
-        let prefixes = [
-            keys::row_partition(name, *version, ""),
-            keys::stream_partition(consumer, &"".into()),
-        ];
+        let rows = keys::row_partition(name, *version, "");
+        let streams = keys::stream_partition(consumer, &"".into());
+        // Adopted rows stay. Without their checkpoints, a rollback would fold every event into them again.
+        let keeps_checkpoints = self.has_adopted_rows(consumer).await?;
         let backfill = job::backfill_partition(consumer);
         let is_ours = |key: &Key| match &key.partition.1 {
-            KeyValue::Text(text) => {
-                *text == backfill || prefixes.iter().any(|prefix| text.starts_with(prefix))
+            KeyValue::Text(text) if text.starts_with(&streams) => {
+                !keeps_checkpoints || keys::sort_text(key) == "note"
             }
+            KeyValue::Text(text) => *text == backfill || text.starts_with(&rows),
             KeyValue::Number(_) => false,
         };
         let mut remains = Remains::default();

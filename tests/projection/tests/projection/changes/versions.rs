@@ -163,6 +163,29 @@ async fn a_dropped_version_that_comes_back_does_not_send_its_history_again() {
 }
 
 #[tokio::test]
+async fn adopted_rows_count_nothing_twice_when_their_dropped_version_comes_back() {
+    let world = World::memory();
+    let place = |row: &str| key(&format!("ACCOUNT#{row}"), "BALANCE");
+    let time = world.now() + HOUR;
+    let first = balances(1, EffectWindow::until(time))
+        .placement(foldstream_projection::Placement::PerStream)
+        .adopt(Adoption::new(place));
+    let second = balances(2, EffectWindow::since(time));
+    let both = world.with([first, second.clone()]);
+    let engine = deployed(&world, both.clone()).await;
+    deliver(&engine, &world.deposit(100).await).await;
+    world.wait(HOUR * 2);
+    let alone = deployed(&world, world.with([second])).await;
+    alone.drop_version(&version(1), &|_| ()).await.unwrap();
+
+    let back = world.build(both);
+    back.deploy(Deploy::Rollback).await.unwrap();
+    deliver(&back, &world.deposit(5).await).await;
+    assert_eq!(sweep(&world, &back).await, []);
+    assert_eq!(world.stored(place("a")).await["cents"], 105);
+}
+
+#[tokio::test]
 async fn two_versions_cannot_share_adopted_rows() {
     let world = World::memory();
     let adopting = |it: Projection<Balance>| {
