@@ -5,6 +5,7 @@ use foldstream_log::{EntityId, Sequence};
 use super::Fold;
 use super::input::{Input, InputEvents};
 use super::step::RowsByKey;
+use crate::format::marks::Mark;
 use crate::format::row::Row;
 use crate::format::skips::Skips;
 use crate::pass::{Evidence, Scope};
@@ -70,7 +71,19 @@ impl Fold<'_> {
             changed: row.and_then(|it| it.changed),
         };
         let place = (Skips::key(&self.pass.consumer, stream), skips.restores);
-        self.pass.fail_if_rewound(evidence, delivered, place).await
+        // A row goes on while its stream is parked, so the event that would show a restore may not
+        // have come to it yet.
+        let newest = delivered
+            .last()
+            .and_then(|it| self.pass.history.delivered(stream, *it));
+        let fading = newest
+            .zip(row.and_then(|it| it.marks.get(stream)))
+            .map_or(&[][..], |(newest, marks)| {
+                marks.fading(&Mark::of(&newest.event))
+            });
+        self.pass
+            .fail_if_rewound(evidence, delivered, fading, place)
+            .await
     }
 
     /// Says whose an adopted row's checkpoint is, now that `stream` has come to it.

@@ -116,6 +116,17 @@ impl Marks {
         self.list.drain(..self.list.len().saturating_sub(MAX_MARKS));
     }
 
+    /// The marks that may have to make way, if the checkpoint moves on to `newest`.
+    pub(crate) fn fading(&self, newest: &Mark) -> &[Mark] {
+        let Some(last) = self.list.last() else {
+            return &[];
+        };
+        let events = newest.sequence.get().saturating_sub(last.sequence.get());
+        let pauses = events.min(newest.time.saturating_sub(last.time) / PAUSE_SECONDS);
+        let added = usize::try_from(pauses).unwrap_or(0).min(MAX_MARKS);
+        &self.list[..(self.list.len() + added).saturating_sub(MAX_MARKS)]
+    }
+
     pub(crate) fn encode(&self) -> AttributeValue {
         let reused = (self.reused > Sequence::ZERO).then(|| number(self.reused.get()));
         AttributeValue::L(self.list.iter().map(Mark::encode).chain(reused).collect())

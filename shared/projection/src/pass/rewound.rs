@@ -86,10 +86,12 @@ impl Engine {
 impl Pass<'_> {
     /// Checks the `delivered` sequences against `evidence`, and the log if they do not fit it. If the
     /// log has gone back, now or earlier, the stream is flagged at `key` and fails, and this gives true.
+    /// The `fading` marks are checked against the log in any case, since this is their last chance.
     pub(crate) async fn fail_if_rewound(
         &self,
         evidence: Evidence<'_>,
         delivered: &[Sequence],
+        fading: &[Mark],
         (key, restores): (Key, Restores),
     ) -> Result<bool, Error> {
         let stream = evidence.stream;
@@ -112,6 +114,12 @@ impl Pass<'_> {
         }
         if found.is_none() && !delivered.is_empty() && self.has_missed_a_restore(&evidence).await? {
             found = Some(evidence.checkpoint);
+        }
+        for mark in fading {
+            if found.is_none() && restores.rewound.is_none() {
+                let there = self.engine.mark_at(stream, mark.sequence).await?;
+                found = there.filter(|it| !mark.is(it)).map(|it| it.sequence);
+            }
         }
         if let Some(at) = found.filter(|at| restores.rewound.is_none_or(|known| *at < known)) {
             self.engine
@@ -173,7 +181,7 @@ impl Pass<'_> {
         let check = async |lane: &mut Lane| {
             let place = (Checkpoint::key(&self.consumer, &lane.stream), lane.restores);
             if self
-                .fail_if_rewound(Evidence::of_lane(lane), &lane.delivered, place)
+                .fail_if_rewound(Evidence::of_lane(lane), &lane.delivered, &[], place)
                 .await?
             {
                 lane.end();

@@ -36,6 +36,26 @@ async fn rewind(engine: &Engine) -> Vec<(i64, i64, bool)> {
 }
 
 #[tokio::test]
+async fn a_row_notices_a_restore_before_it_forgets_the_lost_event() {
+    let mut world = World::memory();
+    let lost = world.deposit(1).await;
+    deliver(&world.engine(folding(deposits(), InRow)), &lost).await;
+    restore(&mut world, &[]);
+    let engine = world.engine(folding(deposits(), InRow));
+    // The delivery that would show the restore is held up for hours.
+    world.deposit(100).await;
+    for _ in 0..5 {
+        world.wait(HOUR);
+        deliver(&engine, &world.deposit(100).await).await;
+    }
+    assert!(notes(&engine).await[0].reason.contains("has gone back"));
+    assert_eq!(rewind(&engine).await, [(0, 1, false)]);
+    assert_eq!(world.balance(1).await["cents"], 600);
+    let ids = std::collections::BTreeSet::from_iter(world.sent().into_iter().map(|it| it.id));
+    assert_eq!(ids.len(), 7);
+}
+
+#[tokio::test]
 async fn new_events_under_old_sequences_park_and_go_on_after_a_rewind() {
     // The log is shorter than the checkpoint, as long, or longer, when the first is delivered.
     for (placement, added) in PLACEMENTS
