@@ -239,6 +239,14 @@ fn people_see_times_and_changes_and_only_what_they_ask_for() {
         )
     };
     dev.append(added("other", "cup"));
+    // The rows of one batch are shown together, if any of its streams is wanted.
+    let started = std::time::Instant::now();
+    while !run(&dev.variables, &["rows", "product-sales"], "")
+        .ok()
+        .contains("cup")
+    {
+        assert!(started.elapsed() < PATIENCE);
+    }
     let mut seen = Vec::new();
     for _ in 0..2 {
         dev.append(added("o", "mug"));

@@ -135,6 +135,14 @@ async fn a_thousand_compacted_streams_start_on_fifo_side_by_side() {
         .build()
         .unwrap();
     let events = world.stock((0..1_000).map(|n| event(&format!("t{n}"), 2, &rang("r", 1))));
+    for it in &events {
+        let covered = it.sequence.previous();
+        let snapshot =
+            foldstream_log::Snapshot::new(it.entity_id.clone(), "till", 1, covered, "{}");
+        foldstream_log::EventLog::write_snapshot(&world.memory_log, &snapshot)
+            .await
+            .unwrap();
+    }
     acknowledged(engine.publish(events, invocation()).await);
     assert_eq!(topic.accepted.lock().unwrap().len(), 1_000);
 }
