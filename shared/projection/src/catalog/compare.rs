@@ -203,6 +203,14 @@ impl Comparison<'_> {
 
     fn rows(&mut self, declared: &Declared, earlier: &[Declared]) {
         let (consumer, lineage) = (&declared.consumer, self.lineage);
+        if lineage.is_half_dropped(consumer) {
+            let detail = "its `drop` has not ended, so only a part of what it stored is left";
+            self.say(consumer, Verdict::Refused, detail.to_owned())
+                .remedy(
+                    "deploy a build without it, discard its parked streams, and run `drop` again",
+                );
+            return;
+        }
         let layout = lineage.get(consumer).and_then(|it| it.layout.as_ref());
         let twin = earlier
             .iter()

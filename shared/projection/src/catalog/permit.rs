@@ -66,7 +66,9 @@ impl<'a> Permit<'a> {
                     )
                 })
             };
+            let is_half_dropped = lineage.is_half_dropped(self.consumer());
             let why = rival
+                .or_else(|| is_half_dropped.then(|| "its `drop` has not ended".to_owned()))
                 .or_else(other)
                 .unwrap_or_else(|| "the catalog lacks it".to_owned());
             return Some(format!("{} is refused: {why}; run `plan`", self.consumer()));

@@ -225,15 +225,19 @@ impl Lineage {
         }
     }
 
+    pub(crate) fn is_half_dropped(&self, consumer: &Consumer) -> bool {
+        self.get(consumer).is_some_and(Entry::is_half_dropped)
+    }
+
     /// Adds what any build may, deployed or not. It takes nothing from another build, so two that
     /// run side by side cannot undo each other's writes.
     pub(crate) fn add(&mut self, build: &Build) {
         let has_history = !self.builds.is_empty();
         for declared in &build.versions {
             let consumer = &declared.consumer;
-            if self.rival_for_rows(declared, build).is_some()
-                && !build.accepts(consumer, Risk::ReusedRows)
-            {
+            let has_rival = self.rival_for_rows(declared, build).is_some()
+                && !build.accepts(consumer, Risk::ReusedRows);
+            if has_rival || self.is_half_dropped(consumer) {
                 continue;
             }
             let taken: Times = self
@@ -288,7 +292,9 @@ impl Lineage {
         let has_history = !self.builds.is_empty();
         self.add(build);
         for declared in &build.versions {
-            self.take_window(build, declared, now);
+            if !self.is_half_dropped(&declared.consumer) {
+                self.take_window(build, declared, now);
+            }
         }
         for entry in &mut self.versions {
             let wanted = build.windows(&entry.name);
@@ -296,7 +302,7 @@ impl Lineage {
             entry.holds = entry
                 .holds
                 .without(&unwanted.and(&Times::since(handover(now))));
-            let declared = build.get(entry);
+            let declared = build.get(entry).filter(|_| !entry.is_half_dropped());
             if build.accepts(&entry.consumer(), Risk::Removal) {
                 entry.waived = true;
             }
@@ -451,6 +457,11 @@ impl Entry {
                 self.unfilled.insert(what, PUT_ASIDE);
             }
         }
+    }
+
+    /// Whether a `drop` has not ended, so that it may have checkpoints without their rows.
+    fn is_half_dropped(&self) -> bool {
+        self.is_emptying && self.layout.is_none()
     }
 
     /// Its rows are about to be deleted, and with them all that kept it from causing its effects again.

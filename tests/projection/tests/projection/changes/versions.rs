@@ -186,6 +186,35 @@ async fn adopted_rows_count_nothing_twice_when_their_dropped_version_comes_back(
 }
 
 #[tokio::test]
+async fn a_version_whose_drop_was_interrupted_cannot_come_back_before_it_has_ended() {
+    let world = World::dynamo().await;
+    let [both, second] = cut_over(&world);
+    let first = deployed(&world, both.clone()).await;
+    deliver(&first, &world.deposit(100).await).await;
+    world.wait(HOUR * 2);
+    let alone = deployed(&world, second.clone()).await;
+    world.services.inject(
+        foldstream_local::When::operation("BatchWriteItem").always(),
+        foldstream_local::Fault::Error("AccessDeniedException"),
+    );
+    alone.drop_version(&version(1), &|_| ()).await.unwrap_err();
+    world.services.heal();
+    let refused = refusal(&world, both.clone()).await;
+    assert!(refused.contains("`drop` has not ended"), "{refused}");
+
+    let back = world.build(both);
+    back.deploy(Deploy::Rollback).await.unwrap();
+    let parked = deliver(&back, &world.deposit(5).await).await.parked;
+    assert!(parked[0].reason.contains("`drop` has not ended"));
+    assert_eq!(world.balance(2).await["cents"], 105);
+
+    let alone = deployed(&world, second).await;
+    alone.discard(&notes(&alone).await[0]).await.unwrap();
+    alone.drop_version(&version(1), &|_| ()).await.unwrap();
+    assert!(world.balance(1).await.is_null());
+}
+
+#[tokio::test]
 async fn two_versions_cannot_share_adopted_rows() {
     let world = World::memory();
     let adopting = |it: Projection<Balance>| {
