@@ -42,7 +42,7 @@ impl Fold<'_> {
                 let writes: Vec<_> = rows
                     .into_values()
                     .zip(causes)
-                    .map(|(row, cause)| self.refill_row(row, cause))
+                    .map(|(row, cause)| self.refill_row(row, Some(cause)))
                     .collect();
                 stream::iter(writes)
                     .buffer_unordered(self.pass.engine.settings().concurrency)
@@ -59,17 +59,23 @@ impl Fold<'_> {
         }
     }
 
-    async fn refill_row(&self, mut read: Row, cause: &SharedEvent) -> Result<(), Error> {
-        let (engine, stream) = (self.pass.engine, cause.stream());
+    /// Without a `cause` to fail, a row that cannot be written stays as it is, for `verify` to name.
+    pub(crate) async fn refill_row(
+        &self,
+        mut read: Row,
+        cause: Option<&SharedEvent>,
+    ) -> Result<(), Error> {
+        let engine = self.pass.engine;
         let mut backoff = engine.settings().conflicts.start();
         loop {
             let mut row = read.clone();
-            if let Reading::Addressed { source, .. } = &*cause.read(self.definition)
+            if let Some(cause) = cause
+                && let Reading::Addressed { source, .. } = &*cause.read(self.definition)
                 && row.unowned.contains(source)
             {
                 // One that finds no owner has failed in the fold already.
                 let _ = self
-                    .find_owner(&mut row, *source, stream, &[cause.sequence()])
+                    .find_owner(&mut row, *source, cause.stream(), &[cause.sequence()])
                     .await?;
             }
             if read.value.is_err() || (read.audit.stale.is_empty() && row.unowned == read.unowned) {
@@ -101,7 +107,9 @@ impl Fold<'_> {
                 }
                 Attempt::Lost => backoff.lost("a row").await?,
                 Attempt::Unstorable(reason) => {
-                    self.pass.fail(stream, cause.sequence(), reason);
+                    if let Some(cause) = cause {
+                        self.pass.fail(cause.stream(), cause.sequence(), reason);
+                    }
                     return Ok(());
                 }
             }

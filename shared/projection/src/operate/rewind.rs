@@ -156,6 +156,11 @@ impl Engine {
                 let (mut witnesses, mut listed) = (Vec::new(), BTreeSet::new());
                 for witness in items.into_iter().filter_map(|item| self.witness(item)) {
                     let is_wanted = match &witness {
+                        Witness::Row(definition, row)
+                            if definition.placement == Placement::PerStream =>
+                        {
+                            errand == Errand::Accept && !row.audit.stale.is_empty()
+                        }
                         Witness::Row(_, row) => row.checkpoints.keys().any(is_named),
                         Witness::Stream(consumer, stream) => {
                             is_named(stream) && listed.insert((consumer.clone(), stream.clone()))
@@ -230,6 +235,12 @@ impl Engine {
 
     async fn hear(&self, witness: Witness<'_>, errand: Errand) -> Result<Forks, Error> {
         match witness {
+            // It keeps its lost events. If it has no others, no backfill finds it to give it its index keys.
+            Witness::Row(definition, row) if definition.placement == Placement::PerStream => {
+                let pass = Follower::new(self).pass(definition.consumer());
+                Fold::new(&pass, definition).refill_row(*row, None).await?;
+                Ok(Forks::new())
+            }
             Witness::Row(definition, row) => self.hear_row(definition, *row, errand).await,
             Witness::Stream(consumer, stream) => {
                 let fork = self.fork_of_stream(&consumer, &stream).await?;

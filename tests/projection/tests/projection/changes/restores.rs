@@ -56,6 +56,28 @@ async fn a_row_notices_a_restore_before_it_forgets_the_lost_event() {
 }
 
 #[tokio::test]
+async fn a_rewind_indexes_a_row_that_no_event_of_the_log_leads_to() {
+    let mut world = World::memory();
+    let (kept, lost) = (world.deposit(1).await, Early::Deposited { cents: 2 });
+    let lost = world.happen("b", lost).await;
+    let plain = || folding(deposits(), PerStream);
+    deliver(&world.engine(plain()), &[kept.clone(), lost].concat()).await;
+    restore(&mut world, &kept);
+    let indexed = plain().index("all", foldstream_projection::Slot::First, |row| {
+        Some(foldstream_projection::IndexKey::new(
+            "all",
+            row.cents.to_string(),
+        ))
+    });
+    let engine = deployed(&world, world.with([indexed])).await;
+    backfill(&engine, "balances@1").await;
+    let stray = || world.stored(crate::world::key("row#balances#1#b", "row"));
+    assert!(stray().await["_index1sk"].is_null());
+    engine.rewind(&["b".into()], ample()).await.unwrap();
+    assert_eq!(stray().await["_index1sk"], "#2");
+}
+
+#[tokio::test]
 async fn new_events_under_old_sequences_park_and_go_on_after_a_rewind() {
     // The log is shorter than the checkpoint, as long, or longer, when the first is delivered.
     for (placement, added) in PLACEMENTS
