@@ -1,3 +1,5 @@
+# Written by the `template` command, from the application. Do not edit it: your own resources and
+# settings go in template.overrides.yaml. This checksum shows whether someone has: 6c49fef3
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
 Description: foldstream, an event log with its publisher, read models and outbox
@@ -58,13 +60,8 @@ Parameters:
   EventsExclusive:
     Type: String
     AllowedValues: ["true", "false"]
+    Default: "false"
     Description: Whether evt never uses the log, so that commits can leave out its two control items.
-    Default: "false" # New applications are exclusive.
-  ApplicationAppends:
-    Type: String
-    Default: "true"
-    AllowedValues: ["true", "false"]
-    Description: Whether the application has processes or takes commands. If not, no function may append and there is no api.
   ProjectorFeed:
     Type: String
     Default: stream
@@ -126,13 +123,11 @@ Conditions:
   HasEventsKey: !Not [!Equals [!Ref EventsKmsKeyArn, ""]]
   HasViewsKey: !Not [!Equals [!Ref ViewsKmsKeyArn, ""]]
   HasAnyKey: !Or [!Condition HasEventsKey, !Condition HasViewsKey]
-  Appends: !Equals [!Ref ApplicationAppends, "true"]
   ProjectsFromStream: !Equals [!Ref ProjectorFeed, stream]
   ProjectsFromQueue: !Equals [!Ref ProjectorFeed, queue]
   ProtectsTables: !Equals [!Ref DeletionProtection, "true"]
   ExpiresFailedBatches: !Not [!Equals [!Ref FailedBatchesExpiryDays, "0"]]
   Monitors: !Equals [!Ref Monitoring, "true"]
-  MonitorsApi: !And [!Condition Monitors, !Condition Appends]
   MonitorsProjectorStream: !And [!Condition Monitors, !Condition ProjectsFromStream]
   MonitorsProjectorQueue: !And [!Condition Monitors, !Condition ProjectsFromQueue]
 
@@ -388,7 +383,7 @@ Resources:
       Environment:
         Variables:
           EVENTS_FIFO_TOPIC_ARN: !If [PublishesInOrder, !Ref EventsFifoTopic, !Ref AWS::NoValue]
-          APPLICATION_APPENDS: !Ref ApplicationAppends
+          APPLICATION_APPENDS: "true"
       AutoPublishAlias: current
 
   Setup:
@@ -401,7 +396,7 @@ Resources:
       EventsTable: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable]
       ViewsTable: !Ref ViewsTable
       PublishInOrder: !Ref PublishInOrder
-      ApplicationAppends: !Ref ApplicationAppends
+      ApplicationAppends: "true"
 
   PublisherFunction:
     Type: AWS::Serverless::Function
@@ -466,7 +461,6 @@ Resources:
 
   ApiFunction:
     Type: AWS::Serverless::Function
-    Condition: Appends
     Metadata: { BuildMethod: rust-cargolambda }
     DependsOn: Setup
     Properties:
@@ -696,7 +690,7 @@ Resources:
         - !Ref SendDeadLetters
         - !Ref CatchUp
         - !Ref SendEffects
-        - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
+        - !Ref AppendToLog
 
   SubscriberRole:
     Type: AWS::IAM::Role
@@ -710,7 +704,7 @@ Resources:
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
         - !Ref SendDeadLetters
         - !Ref CatchUp
-        - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
+        - !Ref AppendToLog
       Policies:
         - PolicyName: receive
           PolicyDocument:
@@ -732,12 +726,11 @@ Resources:
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
         - !Ref CatchUp
         - !Ref SendEffects
-        - !If [Appends, !Ref AppendToLog, !Ref AWS::NoValue]
+        - !Ref AppendToLog
         - !If [PublishesInOrder, !Ref PublishFifo, !Ref AWS::NoValue]
 
   ApiRole:
     Type: AWS::IAM::Role
-    Condition: Appends
     Properties:
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
@@ -895,7 +888,6 @@ Resources:
   # For writers in any language. A function URL asks for both actions.
   CallApi:
     Type: AWS::IAM::ManagedPolicy
-    Condition: Appends
     Properties:
       PolicyDocument:
         Version: "2012-10-17"
@@ -945,7 +937,7 @@ Resources:
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ParkedStreams
-      AlarmDescription: Streams have been parked for five minutes. Run foldstream parked list.
+      AlarmDescription: !Sub 'Streams have been parked for five minutes. In the application, run: cargo run -- parked list --stack ${AWS::StackName}'
       Namespace: foldstream
       MetricName: ParkedStreams
       Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
@@ -963,7 +955,7 @@ Resources:
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ParkedEffects
-      AlarmDescription: An effect has used up its attempts. Run foldstream parked list.
+      AlarmDescription: !Sub 'An effect has used up its attempts. In the application, run: cargo run -- parked list --stack ${AWS::StackName}'
       Namespace: foldstream
       MetricName: ParkedEffects
       Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
@@ -981,7 +973,7 @@ Resources:
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-OldestEffect
-      AlarmDescription: An effect has waited for 15 minutes. Run foldstream status.
+      AlarmDescription: !Sub 'An effect has waited for 15 minutes. In the application, run: cargo run -- status --stack ${AWS::StackName}'
       Namespace: foldstream
       MetricName: OldestEffectAge
       Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
@@ -999,7 +991,7 @@ Resources:
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-LateTimer
-      AlarmDescription: A timer has been due for ten minutes. Run foldstream status.
+      AlarmDescription: !Sub 'A timer has been due for ten minutes. In the application, run: cargo run -- status --stack ${AWS::StackName}'
       Namespace: foldstream
       MetricName: TimerLateness
       Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
@@ -1255,7 +1247,7 @@ Resources:
 
   ApiErrorsAlarm:
     Type: AWS::CloudWatch::Alarm
-    Condition: MonitorsApi
+    Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ApiErrors
       AlarmDescription: Invocations of the api keep failing. Read its log.
@@ -1277,7 +1269,7 @@ Resources:
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherDroppedRecords
-      AlarmDescription: Lambda gave up on stream records. Run foldstream heal on the files in the bucket.
+      AlarmDescription: !Sub 'Lambda gave up on stream records. In the application, run: cargo run -- heal FILES_FROM_THE_BUCKET --stack ${AWS::StackName}'
       Namespace: AWS/Lambda
       MetricName: OnFailureDestinationDeliveredEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref PublisherMapping }]
@@ -1295,7 +1287,7 @@ Resources:
     Condition: MonitorsProjectorStream
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ProjectorDroppedRecords
-      AlarmDescription: Lambda gave up on stream records. Run foldstream heal on the files in the bucket.
+      AlarmDescription: !Sub 'Lambda gave up on stream records. In the application, run: cargo run -- heal FILES_FROM_THE_BUCKET --stack ${AWS::StackName}'
       Namespace: AWS/Lambda
       MetricName: OnFailureDestinationDeliveredEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref ProjectorMapping }]
@@ -1313,7 +1305,7 @@ Resources:
     Condition: Monitors
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherLostRecords
-      AlarmDescription: Lambda gave up on stream records, and could not keep them. Run foldstream republish.
+      AlarmDescription: !Sub 'Lambda gave up on stream records, and could not keep them. In the application, run: cargo run -- republish --stack ${AWS::StackName}'
       Namespace: AWS/Lambda
       MetricName: DroppedEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref PublisherMapping }]
@@ -1331,7 +1323,7 @@ Resources:
     Condition: MonitorsProjectorStream
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ProjectorLostRecords
-      AlarmDescription: Lambda gave up on stream records, and could not keep them. Run foldstream backfill.
+      AlarmDescription: !Sub 'Lambda gave up on stream records, and could not keep them. In the application, run: cargo run -- backfill --stack ${AWS::StackName}'
       Namespace: AWS/Lambda
       MetricName: DroppedEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref ProjectorMapping }]
@@ -1361,13 +1353,13 @@ Resources:
               ["foldstream", "Backfilled", "Stack", "${AWS::StackName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Lag", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "publisher"],
               ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "projector"],
-              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "subscriber"]]}},
+              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "subscriber"],
+              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "publisher"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Iterator age", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["AWS/Lambda", "IteratorAge", "FunctionName", "${PublisherFunction}"],
-              ["AWS/Lambda", "IteratorAge", "FunctionName", "${ProjectorFunction}"]]}},
+              ["AWS/Lambda", "IteratorAge", "FunctionName", "${ProjectorFunction}"],
+              ["AWS/Lambda", "IteratorAge", "FunctionName", "${PublisherFunction}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Effects", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
               ["foldstream", "EffectsSent", "Stack", "${AWS::StackName}"],
@@ -1394,16 +1386,16 @@ Resources:
               ["foldstream", "DeadLettered", "Stack", "${AWS::StackName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Dead letters", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetterQueue.QueueName}"],
               ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${SubscriberDeadLetterQueue.QueueName}"],
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${EffectsDeadLetterQueue.QueueName}"]]}},
+              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${EffectsDeadLetterQueue.QueueName}"],
+              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetterQueue.QueueName}"]]}},
           {"type": "metric", "width": 8, "height": 6, "properties": {
             "title": "Failed invocations", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["AWS/Lambda", "Errors", "FunctionName", "${PublisherFunction}"],
               ["AWS/Lambda", "Errors", "FunctionName", "${ProjectorFunction}"],
               ["AWS/Lambda", "Errors", "FunctionName", "${SubscriberFunction}"],
               ["AWS/Lambda", "Errors", "FunctionName", "${OutboxFunction}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${BackfillFunction}"]]}}
+              ["AWS/Lambda", "Errors", "FunctionName", "${BackfillFunction}"],
+              ["AWS/Lambda", "Errors", "FunctionName", "${PublisherFunction}"]]}}
         ]}
 
 Outputs:
@@ -1413,8 +1405,8 @@ Outputs:
   EventsFifoTopicArn: { Value: !Ref EventsFifoTopic }
   EffectsQueueUrl: { Value: !Ref EffectsQueue }
   EffectsQueueArn: { Value: !GetAtt EffectsQueue.Arn }
-  DeadLetterQueueUrl: { Value: !Ref DeadLetterQueue }
   EffectsDeadLetterQueueUrl: { Value: !Ref EffectsDeadLetterQueue }
+  DeadLetterQueueUrl: { Value: !Ref DeadLetterQueue }
   SubscriberDeadLetterQueueUrl: { Value: !Ref SubscriberDeadLetterQueue }
   FailedBatchesBucketName: { Value: !Ref FailedBatchesBucket }
   LogGroupName: { Value: !Ref Logs }
@@ -1426,8 +1418,8 @@ Outputs:
   ProjectorDeadLetterQueueArn: { Condition: ProjectsFromQueue, Value: !GetAtt ProjectorDeadLetterQueue.Arn }
   AlarmTopicArn: { Value: !Ref AlarmTopic }
   BackfillStateMachineArn: { Value: !Ref BackfillStateMachine }
-  ApiUrl: { Condition: Appends, Value: !GetAtt ApiFunctionUrl.FunctionUrl }
-  ApiCallerPolicyArn: { Condition: Appends, Value: !Ref CallApi }
+  ApiUrl: { Value: !GetAtt ApiFunctionUrl.FunctionUrl }
+  ApiCallerPolicyArn: { Value: !Ref CallApi }
   WriterPolicyArn: { Value: !Ref AppendToLog }
   # The command line reads these, so that it acts as the functions do.
   EventSource: { Value: !Ref EventSource }

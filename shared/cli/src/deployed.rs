@@ -70,7 +70,7 @@ fn variables<'a>(outputs: impl Iterator<Item = (&'a str, &'a str)>) -> BTreeMap<
 }
 
 /// `EffectsQueueUrl` is `EFFECTS_QUEUE_URL`, and `ViewsTableName` is `VIEWS_TABLE`.
-fn variable(output: &str) -> String {
+pub(crate) fn variable(output: &str) -> String {
     let is_table = output.ends_with("TableName");
     let output = output
         .strip_suffix("Name")

@@ -30,12 +30,12 @@ mod rows;
 mod sample;
 mod starter;
 mod survey;
+mod template;
 mod versions;
 mod writer;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use foldstream_projection::declare::Application;
 
 use commands::Arguments;
@@ -67,7 +67,7 @@ impl Cli {
     ///
     /// The exit code is 1 if the command fails, and 2 if the arguments are wrong.
     pub fn run(self) -> ExitCode {
-        match self.execute(Arguments::parse()) {
+        match self.execute(Arguments::from_process()) {
             Ok(()) | Err(Error::ClosedPipe) => ExitCode::SUCCESS,
             Err(error) => {
                 output::error(error);

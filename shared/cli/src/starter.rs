@@ -3,17 +3,20 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use foldstream_local::Function;
+use foldstream_projection::Address;
 use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::input::{EventFile, Input};
 use crate::lambda_event;
+use crate::template::{self, Destination, Needs};
 
 /// Leaves room in the names that AWS derives from the stack's.
 const MAX_NAME_BYTES: usize = 40;
 /// Folders that cargo keeps beside its binaries, and the application's own dependencies.
-const TAKEN: [&str; 8] = [
+const TAKEN: [&str; 10] = [
+    "foldstream",
+    "function",
     "build",
     "deps",
     "examples",
@@ -23,18 +26,6 @@ const TAKEN: [&str; 8] = [
     "tokio",
     "test",
 ];
-/// Each crate that the application uses, its folder in a clone, and what else it needs said.
-const CRATES: [(&str, &str, &str); 5] = [
-    ("foldstream", "cli", ", default-features = false"),
-    (
-        "foldstream-lambda",
-        "lambda",
-        r#", features = ["eventbridge", "sns"]"#,
-    ),
-    ("foldstream-local", "local", r#", features = ["stack"]"#),
-    ("foldstream-log", "event-log", ""),
-    ("foldstream-projection", "projection", ""),
-];
 
 macro_rules! text {
     ($name:expr) => {
@@ -43,24 +34,25 @@ macro_rules! text {
 }
 
 /// Manifests have another name here, since cargo leaves a folder that has one out of a package.
-const TEXTS: [(&str, &str); 12] = [
+const TEXTS: [(&str, &str); 17] = [
+    (".github/workflows/deploy.yml", text!("deploy.yml")),
     (".gitignore", text!("gitignore")),
     ("Cargo.toml", text!("Cargo.toml.in")),
+    ("Cargo.lock", text!(env!("STARTER_LOCK"))),
     ("README.md", text!("README.md")),
     ("cli/Cargo.toml", text!("cli/Cargo.toml.in")),
     ("cli/src/main.rs", text!("cli/main.rs")),
     ("events/sample.jsonl", text!("sample.jsonl")),
     ("events/outbox/schedule.json", "{}\n"),
+    ("function/Cargo.toml", text!("function/Cargo.toml.in")),
+    ("function/src/main.rs", text!("function/main.rs")),
+    ("samconfig.toml", text!("samconfig.toml")),
     ("src/account.rs", text!("src/account.rs")),
     ("src/balances.rs", text!("src/balances.rs")),
     ("src/fees.rs", text!("src/fees.rs")),
     ("src/lib.rs", text!("src/lib.rs")),
     ("tests/whole_system.rs", text!("tests/whole_system.rs")),
 ];
-
-/// This repository's own files, which the build script finds.
-const TEMPLATE: &str = text!(env!("STARTER_TEMPLATE"));
-const SAM_CONFIG: &str = text!(env!("STARTER_SAM_CONFIG"));
 
 /// Where the application gets foldstream.
 pub(crate) enum Source {
@@ -81,7 +73,7 @@ impl Source {
 
     pub fn clone_at(path: &Path) -> Result<Self> {
         let refuse = |why| Error::new(format!("{} {why}", path.display()));
-        if !path.join("shared/projection/Cargo.toml").is_file() {
+        if !path.join("shared/app/Cargo.toml").is_file() {
             return Err(refuse("is not the top folder of a clone of foldstream"));
         }
         let whole = path.canonicalize()?.into_os_string().into_string();
@@ -102,11 +94,11 @@ impl Source {
     }
 
     /// JSON's strings are also TOML's.
-    fn dependency(&self, folder: &str) -> String {
+    fn dependency(&self) -> String {
         match self {
             Self::Git { url, rev: None } => format!("git = {}", json!(url)),
             Self::Git { url, rev } => format!("git = {}, rev = {}", json!(url), json!(rev)),
-            Self::Clone(top) => format!("path = {}", json!(format!("{top}/shared/{folder}"))),
+            Self::Clone(top) => format!("path = {}", json!(format!("{top}/shared/app"))),
         }
     }
 }
@@ -126,10 +118,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
             "use letters, digits and hyphens, and start with a letter".into()
         } else if name.len() > MAX_NAME_BYTES {
             format!("it is longer than {MAX_NAME_BYTES} characters")
-        } else if TAKEN.contains(&name)
-            || Function::named(name).is_some()
-            || CRATES.iter().any(|(taken, ..)| *taken == name)
-        {
+        } else if TAKEN.contains(&name) || name.starts_with("foldstream-") {
             "the application already has something of that name".into()
         } else {
             return Ok(());
@@ -141,34 +130,23 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 /// Each file's path and text.
 pub(crate) fn files(name: &str, source: &Source) -> Result<Vec<(String, String)>> {
-    let dependencies = CRATES
-        .map(|(name, folder, rest)| format!("{name} = {{ {}{rest} }}", source.dependency(folder)));
     let fill = |text: &str| {
         text.replace("\r\n", "\n")
             .replace("{{name}}", name)
             .replace("{{rust}}", env!("CARGO_PKG_RUST_VERSION"))
-            .replace("{{foldstream}}", &dependencies.join("\n"))
+            .replace("{{source}}", &source.dependency())
     };
     let mut files = Vec::from(TEXTS.map(|(path, text)| (path.to_owned(), fill(text))));
-    let template = TEMPLATE
-        .replace("Description: foldstream,", "Description: {{name}},")
-        .replace(r#""false" # New applications are exclusive."#, r#""true""#)
-        .replace("Default: foldstream", r#"Default: "{{name}}""#);
-    let config = SAM_CONFIG
-        .replace(r#""foldstream""#, r#""{{name}}""#)
-        .replace("shared/", "src/");
-    files.push(("template.yaml".into(), fill(&template)));
-    files.push(("samconfig.toml".into(), fill(&config)));
+    let overrides = Input::new(
+        template::OVERRIDES.into(),
+        fill(text!("template.overrides.yaml")).into(),
+    )?;
+    files.push((
+        template::FILE.into(),
+        template::render(&needs()?, Some(&overrides))?,
+    ));
+    files.push((overrides.name, overrides.text));
 
-    for function in Function::ALL.iter().map(|function| function.name()) {
-        for (path, text) in [
-            ("Cargo.toml", text!("function/Cargo.toml.in")),
-            ("src/main.rs", text!("function/main.rs.in")),
-        ] {
-            let text = fill(&text.replace("{{function}}", function));
-            files.push((format!("functions/{function}/{path}"), text));
-        }
-    }
     let sample = Input::new("the sample".into(), text!("sample.jsonl").into())?;
     let sample = EventFile::parse(&sample)?;
     for function in lambda_event::FED {
@@ -179,4 +157,21 @@ pub(crate) fn files(name: &str, source: &Source) -> Result<Vec<(String, String)>
         ));
     }
     Ok(files)
+}
+
+/// Those of the application in `starter`, which is not compiled into this program. A test of the
+/// installation runs its `template --check`.
+fn needs() -> Result<Needs> {
+    Ok(Needs {
+        one_binary: true,
+        projector: true,
+        backfill: true,
+        api: true,
+        appends: true,
+        projector_has_effects: true,
+        destinations: vec![Destination::at(&Address::Queue(
+            "EFFECTS_QUEUE_URL".into(),
+        ))?],
+        ..Needs::default()
+    })
 }

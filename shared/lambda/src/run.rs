@@ -47,6 +47,30 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// No Lambda runs for a day, and a wilder deadline would overflow the clock.
 const MAX_TIME_LEFT: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// Runs the function that the handler setting names: `publisher`, `projector`, `subscriber`,
+/// `outbox`, `api`, `backfill` or `setup`. One binary can thus serve them all. Where there is no
+/// such setting, as under cargo-lambda, the variable `FOLDSTREAM_FUNCTION` names it.
+pub fn any(application: impl FnOnce() -> Application) -> ExitCode {
+    let config = Config::from_env();
+    let name = config
+        .get("FOLDSTREAM_FUNCTION")
+        .or_else(|| config.get("_HANDLER"));
+    match name.as_deref().unwrap_or_default() {
+        "publisher" => publisher(application),
+        "projector" => projector(application),
+        "subscriber" => subscriber(application),
+        "outbox" => outbox(application),
+        "api" => api(application),
+        "backfill" => backfill(application),
+        "setup" => setup(application),
+        other => start(async |_| {
+            Err(Error::configuration(format!(
+                "the function's handler, or else FOLDSTREAM_FUNCTION, must be publisher, projector, subscriber, outbox, api, backfill or setup, not {other:?}"
+            )))
+        }),
+    }
+}
+
 /// Runs the [`Publisher`].
 pub fn publisher(application: impl FnOnce() -> Application) -> ExitCode {
     start(async |wiring| {

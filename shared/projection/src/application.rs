@@ -28,6 +28,23 @@ pub enum Feed {
 
 /// An application's projections, upcasters and effect destinations, listed once. The functions,
 /// the command line and the local stack all take it.
+///
+/// ```
+/// # use foldstream_log::DomainEvent;
+/// # use foldstream_projection::declare::*;
+/// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
+/// # enum AccountEvent { Deposited { cents: i64 } }
+/// # impl DomainEvent for AccountEvent { const ENTITY_TYPE: &'static str = "account"; }
+/// # #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+/// # struct Balance { cents: i64 }
+/// # let balances = || Projection::new("balances", 1).source(Source::new(|_, AccountEvent::Deposited { cents }: &_, _| Ok(Change::put(Balance { cents: *cents }))));
+/// let application = Application::new()
+///     .projector(balances().effects("mail", EffectWindow::ALL))
+///     .destination("mail", Destination::queue("MAIL_QUEUE_URL"))
+///     .serve_rows("balances");
+/// application.validate()?;
+/// # Ok::<(), foldstream_projection::Error>(())
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Application {

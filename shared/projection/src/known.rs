@@ -1,4 +1,4 @@
-//! The events that an application knows, for checking others before they are stored.
+//! What the command line asks of an application: the events that it knows, and its index slots.
 
 use std::collections::BTreeSet;
 
@@ -17,6 +17,13 @@ pub struct KnownEvents<'a> {
 }
 
 impl Application {
+    /// How many of the views table's index slots it needs, from the first. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn index_slots(&self) -> usize {
+        let indexes = self.projections.iter().flat_map(|(_, it)| &it.indexes);
+        indexes.map(|it| it.slot as usize + 1).max().unwrap_or(0)
+    }
+
     pub(crate) fn vocabularies(&self) -> Vec<Vocabulary> {
         let sources = self.projections.iter().flat_map(|(_, it)| &it.sources);
         let mut known: Vec<_> = sources.map(|it| it.vocabulary).collect();

@@ -112,6 +112,34 @@ pub struct RowPage<R> {
 }
 
 /// Reads one projection's rows. A removed row reads as absent.
+///
+/// ```
+/// # use foldstream_log::DomainEvent;
+/// # use foldstream_projection::declare::*;
+/// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
+/// # enum AccountEvent { Deposited { cents: i64 } }
+/// # impl DomainEvent for AccountEvent { const ENTITY_TYPE: &'static str = "account"; }
+/// # #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+/// # struct Balance { cents: i64 }
+/// use std::sync::Arc;
+///
+/// use foldstream_log::{Append, EventLog, MemoryLog};
+/// use foldstream_projection::{operate::Engine, read::Rows, store::MemoryViews};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let balances = || Projection::new("balances", 1).source(Source::new(|_, AccountEvent::Deposited { cents }: &_, _| Ok(Change::put(Balance { cents: *cents }))));
+/// let (log, views) = (Arc::new(MemoryLog::new()), Arc::new(MemoryViews::new()));
+/// let engine = Engine::builder(Application::new().projector(balances()), log.clone(), views.clone()).build()?;
+/// let position = log.append(Append::of("a-1", &[AccountEvent::Deposited { cents: 5 }])?).await?;
+///
+/// // Nothing has been delivered yet, and a reader that names its write still sees it.
+/// let rows = Rows::new(balances(), views);
+/// assert!(rows.get("a-1").await?.is_none());
+/// assert_eq!(rows.get_at_least("a-1", &position, &engine).await?.unwrap().row.cents, 5);
+/// # Ok(())
+/// # }
+/// ```
 pub struct Rows<R> {
     definition: Definition,
     views: Arc<dyn ViewStore>,

@@ -1,4 +1,4 @@
-//! Runs the function that its argument names, so that tests can start each one as a process.
+//! Runs the function that its handler setting names, so that tests can start each one as a process.
 
 // Users' crates have 128, and how much of it a build needs varies with the compiler and the profile.
 #![recursion_limit = "96"]
@@ -10,20 +10,13 @@ use foldstream_log::Event;
 use foldstream_shop::{OrderEvent, application};
 
 fn main() -> ExitCode {
-    match std::env::args().nth(1).as_deref() {
-        Some("publisher") => run::publisher(application),
-        Some("projector") => run::projector(application),
-        Some("subscriber") => run::subscriber(application),
-        Some("outbox") => run::outbox(application),
-        Some("api") => run::api(application),
-        Some("backfill") => run::backfill(application),
-        Some("setup") => run::setup(application),
+    match std::env::var("_HANDLER").ok().as_deref() {
         Some("panicking-setup") => run::setup(|| panic!("no application")),
         Some("panicking-handler") => {
             run::handler(Handler::new().on(|_: OrderEvent, event: Event| async move {
                 panic!("cannot handle {}", String::from_utf8_lossy(&event.payload))
             }))
         }
-        _ => ExitCode::FAILURE,
+        _ => run::any(application),
     }
 }

@@ -27,9 +27,12 @@ mod rows;
 mod setup;
 mod status;
 mod tail;
+mod template;
 mod verify;
 
-use clap::{Parser, Subcommand};
+use std::path::PathBuf;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::Cli;
 use crate::error::{Error, Result};
@@ -37,7 +40,7 @@ use crate::journal::Journal;
 use crate::options::Options;
 
 const VARIABLES: &str = "\
-new, demo, dev, clock, event and invoke need no account. The other commands take --stack NAME, or read:
+new, demo, dev, clock, event, invoke and template need no account. The other commands take --stack NAME, or read:
   EVENTS_TABLE         the event log's DynamoDB table, or
   EVENTS_DATABASE_URL  the event log's PostgreSQL database
   VIEWS_TABLE          the table of rows and checkpoints
@@ -62,6 +65,7 @@ enum Command {
     Clock(clock::Command),
     Event(event::Command),
     Invoke(invoke::Command),
+    Template(template::Command),
     Plan(plan::Command),
     Setup(setup::Command),
     Append(append::Command),
@@ -86,7 +90,24 @@ enum Command {
     Completions(completions::Command),
 }
 
+/// Makes the examples name the binary that runs, since another application's would be refused.
+fn with_examples_for(command: clap::Command, binary: &str) -> clap::Command {
+    let command = command.mut_subcommands(|it| with_examples_for(it, binary));
+    match command.get_after_help().map(ToString::to_string) {
+        Some(text) => command.after_help(text.replace(" foldstream ", &format!(" {binary} "))),
+        None => command,
+    }
+}
+
 impl Arguments {
+    /// The process's own. If they are wrong or ask for help, it ends.
+    pub fn from_process() -> Self {
+        let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+        let binary = path.file_stem().unwrap_or_default().to_string_lossy();
+        let matches = with_examples_for(Self::command(), &binary).get_matches();
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+
     pub async fn run(self, cli: Cli) -> Result<()> {
         let options = &self.options;
         let journal = Journal::install(options.verbose);
@@ -96,6 +117,7 @@ impl Arguments {
             | Command::Dev(_)
             | Command::Event(_)
             | Command::Invoke(_)
+            | Command::Template(_)
                 if options.stack.is_some() =>
             {
                 Err(Error::new(
@@ -106,6 +128,7 @@ impl Arguments {
             Command::Dev(command) => command.run(options, cli.application, journal).await,
             Command::Clock(command) => command.run(options).await,
             Command::Event(command) => command.run(options),
+            Command::Template(command) => command.run(options, &cli.application),
             Command::Completions(command) => command.run(),
             Command::Demo(command) => command.run(cli, journal).await,
             Command::Invoke(command) => command.run(cli.application, journal).await,

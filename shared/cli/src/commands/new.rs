@@ -1,5 +1,5 @@
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::{fs, io, process};
 
 use serde_json::json;
 
@@ -15,8 +15,8 @@ const EXAMPLES: &str = "Examples:
 
 /// Write a small working application of your own
 ///
-/// It has an aggregate, a projection with an effect, their tests, the functions, a command line
-/// like this one, a SAM template and sample events.
+/// It has an aggregate, a projection with an effect, their tests, the functions' binary, a command
+/// line like this one, a SAM template, a deploy workflow and sample events.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Command {
@@ -50,6 +50,7 @@ impl Command {
         let (files, folder) = (starter::files(&name, &source)?, self.name.display());
         write(&self.name, &files)
             .map_err(|why| Error::new(format!("cannot create {folder}: {why}")))?;
+        trim_lock_file(&self.name);
         if options.json {
             let paths: Vec<_> = files.iter().map(|(path, _)| path).collect();
             return output::line(json!({"folder": folder.to_string(), "files": paths}));
@@ -63,6 +64,16 @@ impl Command {
               \n  sam build && sam deploy     deploys it to your AWS account\n",
         )
     }
+}
+
+/// The lock file is foldstream's own, with more in it than the application needs. If cargo cannot
+/// cut it down now, without the network, the first build does.
+fn trim_lock_file(folder: &Path) {
+    let mut cargo = process::Command::new("cargo");
+    let _ = cargo
+        .args(["update", "--workspace", "--offline"])
+        .current_dir(folder)
+        .output();
 }
 
 fn write(folder: &Path, files: &[(String, String)]) -> io::Result<()> {

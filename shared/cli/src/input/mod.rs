@@ -29,7 +29,7 @@ const MAX_CAUSE_BYTES: usize = 500;
 #[derive(Debug, PartialEq)]
 pub(crate) struct LineError {
     line: usize,
-    cause: String,
+    pub cause: String,
 }
 
 impl LineError {

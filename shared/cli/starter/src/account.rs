@@ -1,6 +1,6 @@
 //! The write side: what can happen to an account, and which commands it allows.
 
-use foldstream_log::{Aggregate, DomainEvent};
+use foldstream::prelude::*;
 use serde::{Deserialize, Serialize};
 
 /// Each variant's serde name is an event type, and its fields are the payload.
@@ -76,7 +76,7 @@ impl Aggregate for Account {
 
 #[cfg(test)]
 mod tests {
-    use foldstream_projection::testing::Given;
+    use foldstream::testing::Given;
 
     use super::*;
 

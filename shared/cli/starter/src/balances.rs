@@ -1,10 +1,6 @@
 //! The read side: a row for each account, and a warning when one runs low.
 
-use foldstream_log::Event;
-use foldstream_projection::{
-    BoxError,
-    declare::{Change, EffectWindow, Projection, Source},
-};
+use foldstream::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::EFFECTS;
@@ -63,7 +59,7 @@ fn evolve(
 
 #[cfg(test)]
 mod tests {
-    use foldstream_projection::testing::{Events, Scenario};
+    use foldstream::testing::{Events, Scenario};
 
     use super::*;
     use crate::account::AccountEvent::{Deposited, Opened, Withdrawn};

@@ -1,9 +1,6 @@
 //! A timer and a process: an account pays a fee for each year in which nothing has happened to it.
 
-use foldstream_log::Event;
-use foldstream_projection::declare::{
-    Change, Destination, EffectWindow, Projection, SignedDuration, Source, Timer, Timestamp,
-};
+use foldstream::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::account::{Account, AccountEvent, Command};
@@ -44,7 +41,7 @@ pub fn charge_fee() -> Destination {
 
 #[cfg(test)]
 mod tests {
-    use foldstream_projection::testing::{Events, Scenario};
+    use foldstream::testing::{Events, Scenario};
 
     use super::*;
 

@@ -4,7 +4,7 @@ pub mod account;
 pub mod balances;
 pub mod fees;
 
-use foldstream_projection::declare::{Application, Destination};
+use foldstream::prelude::*;
 
 /// The name of the destination that takes the effects.
 pub const EFFECTS: &str = "effects";

@@ -1,6 +1,6 @@
 //! From a command to a row, an effect and a timer, through the real functions on embedded AWS services.
 
-use foldstream_local::Stack;
+use foldstream::local::Stack;
 
 #[test]
 fn the_application_is_valid() {

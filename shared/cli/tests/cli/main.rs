@@ -14,6 +14,7 @@ mod new;
 mod operating;
 mod reactions;
 mod rekey;
+mod template;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -14,38 +14,65 @@ fn new(folder: &Path, arguments: &[&str]) -> Ran {
 }
 
 #[test]
-fn the_sam_files_are_the_repositorys_but_for_the_name_and_find_their_functions() {
+fn it_has_three_packages_one_function_binary_and_its_own_name_in_the_sam_files() {
     let scratch = tempfile::tempdir().unwrap();
     let app = scratch.path().join("my-bank");
-    new(&app, &[]).ok();
-    let read = |name| {
-        [app.join(name), sample(&format!("../{name}")).into()]
-            .map(|path| fs::read_to_string(path).unwrap())
-    };
-    let [made, original] = read("template.yaml");
-    assert_eq!(made.matches("my-bank").count(), 2);
+    let made = new(&app, &["--json"]).json_lines().remove(0);
+    let files = made["files"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it.as_str().unwrap());
     assert_eq!(
-        made.replace("\"my-bank\"", "my-bank")
-            .replace("my-bank", "foldstream"),
-        original.replace(r#""false" # New applications are exclusive."#, r#""true""#)
+        Vec::from_iter(files.filter(|it| it.contains("Cargo."))),
+        [
+            "Cargo.toml",
+            "Cargo.lock",
+            "cli/Cargo.toml",
+            "function/Cargo.toml"
+        ]
     );
-    assert!(made.contains("control items.\n    Default: \"true\"\n"));
-    assert!(read("samconfig.toml")[0].contains(r#"stack_name = "my-bank""#));
 
-    let paths = made.lines().filter_map(|line| line.split_once("Uri: "));
-    let mut named: Vec<_> = paths.map(|(_, path)| app.join(path)).collect();
-    let written = app.join("functions").read_dir().unwrap();
-    let mut written: Vec<_> = written.map(|entry| entry.unwrap().path()).collect();
-    named.sort();
-    written.sort();
-    assert_eq!(named, written);
+    let [template, config] =
+        ["template.yaml", "samconfig.toml"].map(|it| fs::read_to_string(app.join(it)).unwrap());
+    let values = |key| {
+        Vec::from_iter(
+            template
+                .lines()
+                .filter_map(|it| it.trim().strip_prefix(key)),
+        )
+    };
+    assert_eq!(
+        values("Handler: "),
+        [
+            "setup",
+            "publisher",
+            "projector",
+            "outbox",
+            "api",
+            "backfill"
+        ]
+    );
+    assert_eq!(values("CodeUri: "), ["function"; 6]);
+    assert!(
+        template.contains(
+            "Default: \"my-bank\"
+"
+        ) && template.contains(
+            "Default: \"true\"
+    Description: Whether evt"
+        )
+    );
+    for stack in ["my-bank", "my-bank-staging", "my-bank-production"] {
+        assert!(config.contains(&format!("stack_name = \"{stack}\"")));
+    }
 }
 
 #[test]
 fn cargo_reads_a_dependency_by_path_or_by_git() {
     let scratch = tempfile::tempdir().unwrap();
     let clone = Path::new(&sample("..")).canonicalize().unwrap();
-    let by_path = format!(r#""path":"{}/shared/event-log""#, clone.display());
+    let by_path = format!(r#""path":"{}/shared/app""#, clone.display());
     for (name, arguments, expected) in [
         ("own", &[][..], &*by_path),
         ("type", &["--path", &sample("..")], &by_path),
@@ -75,7 +102,7 @@ fn a_bad_name_source_or_folder_is_refused_and_nothing_is_written() {
         "my_bank",
         "9lives",
         "a\"b",
-        "projector",
+        "function",
         "foldstream",
         &"a".repeat(41),
     ] {

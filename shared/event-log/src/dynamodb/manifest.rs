@@ -42,7 +42,7 @@ fn encode(manifest: &Manifest) -> Result<Item, Error> {
 
 fn not_initialized() -> Error {
     let message =
-        "the events table is not initialized: run `foldstream setup`, or call `initialize`";
+        "the events table is not initialized: run the `setup` command, or call `initialize`";
     Error::new(ErrorKind::StoreNotInitialized, message)
 }
 

@@ -149,10 +149,10 @@ fn check_right_to_append(application: &Application, wiring: &Wiring) -> Result<(
         .parsed("APPLICATION_APPENDS", "true or false", |it| it.parse().ok())?;
     let fault = match granted.zip(application.appends()) {
         Some((false, true)) => {
-            "has processes or serves commands, and its functions may not append: deploy with ApplicationAppends=true"
+            "has processes or serves commands, and its functions may not append: run `template`, and deploy that"
         }
         Some((true, false)) => {
-            "appends nothing, so its functions need no right to: deploy with ApplicationAppends=false"
+            "appends nothing, so its functions need no right to: run `template`, and deploy that"
         }
         _ => return Ok(()),
     };

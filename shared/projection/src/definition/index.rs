@@ -1,6 +1,6 @@
 //! Secondary indexes of rows.
 
-/// One of the global indexes that the template creates up front. All projections share them, since
+/// One of the global indexes that the template gives the views table. All projections share them, since
 /// an index key carries its projection's name and version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

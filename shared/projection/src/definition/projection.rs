@@ -31,6 +31,28 @@ pub enum Placement {
 ///
 /// A row's fields are stored as ordinary DynamoDB attributes. The names `pk` and `sk`, and names
 /// that start with `_`, are the engine's. The [crate's front page](crate) has an example.
+///
+/// ```
+/// # use foldstream_log::DomainEvent;
+/// # use foldstream_projection::declare::*;
+/// # #[derive(Clone, serde::Serialize, serde::Deserialize)]
+/// # enum AccountEvent { Deposited { cents: i64 } }
+/// # impl DomainEvent for AccountEvent { const ENTITY_TYPE: &'static str = "account"; }
+/// # #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+/// # struct Balance { cents: i64 }
+/// use foldstream_projection::testing::{Events, Scenario};
+///
+/// let balances = Projection::new("balances", 1)
+///     .source(Source::new(|row: Option<Balance>, event, _| {
+///         let AccountEvent::Deposited { cents } = event;
+///         Ok(Change::put(Balance { cents: row.unwrap_or_default().cents + cents }))
+///     }))
+///     .index("overdrawn", Slot::First, |row| (row.cents < 0).then(|| IndexKey::new("all", "")));
+///
+/// Scenario::new(balances)
+///     .when(Events::of("a-1", &[5, 7].map(|cents| AccountEvent::Deposited { cents })))
+///     .then_row("a-1", &Balance { cents: 12 });
+/// ```
 #[must_use]
 pub struct Projection<R> {
     pub(crate) definition: Definition,

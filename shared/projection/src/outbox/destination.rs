@@ -144,6 +144,21 @@ pub(crate) enum HandlerKind {
 }
 
 /// Where effects go.
+///
+/// ```
+/// # use foldstream_projection::declare::*;
+/// let print = Destination::handler(4, |effect: Effect| async move {
+///     match effect.decode::<String>() {
+///         Ok(text) => {
+///             println!("{}: {text}", effect.id);
+///             Answer::Done
+///         }
+///         Err(_) => Answer::Never("it is not text".into()),
+///     }
+/// });
+/// let application = Application::new().destination("print", print);
+/// assert_eq!(application.destinations().count(), 1);
+/// ```
 #[derive(Clone)]
 pub struct Destination(Route);
 

@@ -84,6 +84,12 @@ impl Application {
         self
     }
 
+    /// Whether it has anything for the `api` function. Not part of the stable API.
+    #[doc(hidden)]
+    pub fn serves_anything(&self) -> bool {
+        !(self.served.commands.is_empty() && self.served.rows.is_empty())
+    }
+
     /// By name.
     pub(crate) fn served_rows(&self) -> Result<BTreeMap<&str, &Arc<Definition>>, String> {
         let mut served = BTreeMap::new();

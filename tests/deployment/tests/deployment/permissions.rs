@@ -117,7 +117,7 @@ fn functions_are_allowed_named_actions_on_named_resources() {
 }
 
 #[test]
-fn only_functions_of_an_application_that_appends_may_write_events_and_none_may_delete() {
+fn only_functions_that_run_processes_or_take_commands_may_write_events_and_none_may_delete() {
     let reads = [
         "GetItem",
         "Query",
@@ -129,14 +129,13 @@ fn only_functions_of_an_application_that_appends_may_write_events_and_none_may_d
     let manifest_only =
         json!({ "ForAllValues:StringEquals": { "dynamodb:LeadingKeys": ["SYSTEM#FEATURES"] } });
     for function in every(&Template::variants(), FUNCTION) {
-        let appends = function.template.parameter("ApplicationAppends") == "true"
-            && [
-                "ProjectorFunction",
-                "SubscriberFunction",
-                "OutboxFunction",
-                "ApiFunction",
-            ]
-            .contains(&function.name);
+        let appends = [
+            "ProjectorFunction",
+            "SubscriberFunction",
+            "OutboxFunction",
+            "ApiFunction",
+        ]
+        .contains(&function.name);
         let append = json!(
             [
                 "GetItem",

@@ -23,7 +23,6 @@ fn choices() -> impl Iterator<Item = (&'static str, &'static str)> {
     ADOPTING.into_iter().chain([
         ("ProjectorFeed", "queue"),
         ("PublishInOrder", "false"),
-        ("ApplicationAppends", "false"),
         ("Monitoring", "false"),
         ("DeletionProtection", "true"),
         ("FailedBatchesExpiryDays", "30"),

@@ -9,8 +9,8 @@ use crate::{lambda_api::LambdaApi, payloads::*, world::*};
 
 fn spawn(function: &str, world: &World, api: &LambdaApi) -> Child {
     Command::new(env!("CARGO_BIN_EXE_any-function"))
-        .arg(function)
         .env_clear()
+        .env("_HANDLER", function)
         .envs(world.services.variables())
         .env("AWS_LAMBDA_RUNTIME_API", &api.address)
         .env("AWS_LAMBDA_FUNCTION_NAME", function)
@@ -252,4 +252,18 @@ async fn the_largest_batch_leaves_half_of_the_smallest_function_free() {
         println!("{count} records took {peak} MiB");
         assert!(peak <= LIMIT_MEBIBYTES, "{count} records took {peak} MiB");
     }
+}
+
+#[tokio::test]
+async fn a_handler_that_names_no_function_stops_the_start_with_those_that_there_are() {
+    let (world, api) = (World::new().await, LambdaApi::start().await);
+    let (code, log) = log_of(spawn("bootstrap", &world, &api)).await;
+    assert!(
+        code == Some(1)
+            && log[0]["message"]
+                .as_str()
+                .unwrap()
+                .ends_with(r#"backfill or setup, not "bootstrap""#),
+        "{log:?}"
+    );
 }

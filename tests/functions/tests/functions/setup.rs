@@ -318,10 +318,14 @@ async fn the_right_to_append_must_be_what_the_application_needs() {
         (
             foldstream_shop::application(),
             "false",
-            Some("ApplicationAppends=true"),
+            Some("may not append: run `template`, and deploy that"),
         ),
         (foldstream_shop::application(), "true", None),
-        (reading.clone(), "true", Some("ApplicationAppends=false")),
+        (
+            reading.clone(),
+            "true",
+            Some("no right to: run `template`, and deploy that"),
+        ),
         (reading, "false", None),
     ] {
         let mut world = World::uninitialized().await;

@@ -101,7 +101,7 @@ impl Command {
             })
             .await?;
         let limit = if self.all { usize::MAX } else { self.streams };
-        let mut checks = tables::check(&wiring).await?;
+        let mut checks = tables::check(&wiring, application.index_slots()).await?;
         checks.extend(log::check(&wiring, application, limit).await);
         checks.extend(
             application

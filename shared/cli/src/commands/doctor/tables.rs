@@ -20,7 +20,7 @@ const INDEXES: [(&str, &str, Verdict); 3] = [
     ("index2", "_index2pk (S), _index2sk (S)", Verdict::Warning),
 ];
 
-pub(super) async fn check(wiring: &Wiring) -> Result<Vec<Check>> {
+pub(super) async fn check(wiring: &Wiring, index_slots: usize) -> Result<Vec<Check>> {
     let (config, mut checks) = (wiring.config(), Vec::new());
     if let LogLocation::Table(table) = config.log()?
         && let Some(table) = describe(wiring, "events table", &table, LOG_KEYS, &mut checks).await
@@ -41,7 +41,7 @@ pub(super) async fn check(wiring: &Wiring) -> Result<Vec<Check>> {
         checks.push(unchecked("views table", "VIEWS_TABLE is not set"));
     }
     for (name, table, wanted) in [
-        ("views table", views, &INDEXES[..]),
+        ("views table", views, &INDEXES[..=index_slots]),
         ("outbox table", config.outbox_table()?, &INDEXES[..1]),
     ] {
         if let Some(table) = table.filter(|_| wiring.sdk().region().is_some())

@@ -1,5 +1,6 @@
 //! The application that `new` writes, put through what the manual says to do with it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
@@ -27,9 +28,96 @@ impl App {
             "{unsaid:?}"
         );
         output(&mut new(&["--git", &url()]));
-        // The versions that are already compiled.
-        fs::copy(sample("../Cargo.lock"), place.join("bank/Cargo.lock")).unwrap();
         Self(place.join("bank"))
+    }
+
+    /// The application that the first release wrote, with today's foldstream.
+    pub fn released() -> Self {
+        let place = folder("released");
+        output(command("cp -R", &place).args([&sample("../tests/deployment/released/."), "."]));
+        let app = Self(place);
+        app.edit("Cargo.toml", "file:///foldstream", &url());
+        // The versions that are already compiled.
+        fs::copy(sample("../Cargo.lock"), app.0.join("Cargo.lock")).unwrap();
+        app
+    }
+
+    fn edit(&self, file: &str, old: &str, new: &str) {
+        let text = fs::read_to_string(self.0.join(file)).unwrap();
+        assert!(text.contains(old), "{file} lacks {old}");
+        fs::write(self.0.join(file), text.replace(old, new)).unwrap();
+    }
+
+    pub fn still_works(&self) {
+        self.run("cargo build");
+        assert_eq!(self.run("cargo test").matches(" ... ok").count(), 4);
+        assert!(self.run("cargo run -- demo").contains("warn-low-balance"));
+        self.run("cargo run -- template --force");
+        self.run("sam validate --lint");
+    }
+
+    /// Cargo compiles a crate again if it, or any that it depends on, gains a feature.
+    pub fn takes_common_crates_without_a_new_build_of_the_sdk(&self) {
+        let sdk = || {
+            let tree = self.run("cargo tree -p bank-function -e normal,build --prefix depth --no-dedupe -f :{p}:{f}");
+            let depth = |line: &str| line.split(':').next().unwrap().parse::<usize>().unwrap();
+            let mut lines = tree
+                .lines()
+                .skip_while(|it| !it.contains(":aws-sdk-dynamodb "));
+            let top = depth(lines.next().unwrap());
+            BTreeSet::from_iter(
+                lines
+                    .take_while(|it| depth(it) > top)
+                    .map(|it| it.split_once(':').unwrap().1.to_owned()),
+            )
+        };
+        let (before, files) = (
+            sdk(),
+            ["Cargo.toml", "Cargo.lock"].map(|it| self.0.join(it)),
+        );
+        let saved = files.clone().map(|it| fs::read(it).unwrap());
+        self.run("cargo add -p bank lambda_http tokio -F tokio/full");
+        self.run("cargo add -p bank reqwest --no-default-features -F json,rustls-no-provider");
+        assert!(before.len() > 50);
+        assert_eq!(&sdk() - &before, BTreeSet::new());
+        files
+            .iter()
+            .zip(saved)
+            .for_each(|(file, text)| fs::write(file, text).unwrap());
+    }
+
+    pub fn has_a_sound_template_whatever_it_needs(&self) {
+        let fed_from_a_queue = r#"Application::new()
+            .subscriber(crate::balances::balances().index("all", Slot::First, |_| None))
+            .serve_rows("balances")
+            .destination(EFFECTS, Destination::topic("NEWS_TOPIC_ARN"))
+            .destination("audit", Destination::bus("AUDIT_BUS_NAME"))"#;
+        for (application, part) in [
+            (fed_from_a_queue, "AUDIT_BUS_NAME: !Ref AuditBus"),
+            ("Application::new()", "IndexName: index1"),
+        ] {
+            let modules =
+                r#"pub mod account; pub mod balances; pub const EFFECTS: &str = "effects";"#;
+            let code = format!(
+                "use foldstream::prelude::*; {modules} pub fn application() -> Application {{ {application} }}"
+            );
+            fs::write(self.0.join("src/lib.rs"), code).unwrap();
+            assert!(
+                !self
+                    .command("cargo run -- template --check")
+                    .output()
+                    .unwrap()
+                    .status
+                    .success()
+            );
+            self.run("cargo run -- template --force");
+            self.run("sam validate --lint");
+            assert!(
+                fs::read_to_string(self.0.join("template.yaml"))
+                    .unwrap()
+                    .contains(part)
+            );
+        }
     }
 
     /// Clippy compiles the application's own crates. `cargo clippy` would check the SDK anew.
@@ -48,11 +136,19 @@ impl App {
 
     pub fn passes_its_tests_and_lints(&self) {
         self.run("cargo fmt --check");
-        self.run("cargo build");
+        let tested = self.command("cargo test").output().unwrap();
+        let [out, err] = [tested.stdout, tested.stderr].map(|it| String::from_utf8(it).unwrap());
         assert!(
-            self.run("cargo test")
-                .contains("commands_lead_to_a_row_an_effect_and_a_fee ... ok")
+            tested.status.success()
+                && out.contains("commands_lead_to_a_row_an_effect_and_a_fee ... ok"),
+            "{out}{err}"
         );
+        assert!(
+            err.contains("Compiling bank-function") && !err.contains("Compiling aws-sdk"),
+            "{err}"
+        );
+        self.run("cargo run -- template --check");
+        assert!(self.run("cargo run -- plan --help").contains("  bank plan"));
         self.run("sam validate --lint");
         for (function, shown) in [
             ("projector", "warn-low-balance"),
@@ -84,6 +180,7 @@ impl App {
             .port();
         let address = format!("--invoke-address 127.0.0.1 --invoke-port {port}");
         let mut watch = against_dev(&format!("cargo lambda watch {address} --timeout 900"));
+        watch.env("FOLDSTREAM_FUNCTION", "projector");
         let _watch = Group(watch.stdin(Stdio::null()).process_group(0).spawn().unwrap());
         let listens = (0..600).any(|_| {
             std::thread::sleep(Duration::from_millis(200));
@@ -91,7 +188,7 @@ impl App {
         });
         assert!(listens, "cargo lambda watch did not start");
         let invoke = format!(
-            "cargo lambda invoke projector {address} --data-file events/projector/sample.json"
+            "cargo lambda invoke function {address} --data-file events/projector/sample.json"
         );
         assert_eq!(
             output(&mut against_dev(&invoke)).trim(),
@@ -122,8 +219,11 @@ impl App {
             blocks("text\n").count() > 0 && blocks("text\n").all(|block| demo.contains(block)),
             "{demo}"
         );
+        self.run("cargo run -- template --check");
+    }
 
-        // The lints above were really on.
+    /// The lints were really on all the while. This leaves the application broken.
+    pub fn was_linted(&self) {
         fs::write(
             self.0.join("src/lib.rs"),
             "pub fn one() -> u8 { return 1; }",

@@ -204,7 +204,7 @@ fn installed_from_its_packages_it_runs_the_demo_and_writes_the_template() {
             .current_dir(&place),
     );
     let template = fs::read_to_string(place.join("bank/template.yaml")).unwrap();
-    assert!(template.contains("CodeUri: functions/projector"));
+    assert!(template.contains("Handler: projector"));
 }
 
 #[test]
@@ -218,5 +218,15 @@ fn installed_from_git_it_runs_the_demo_and_makes_an_application_that_follows_the
     let app = application::App::new(&binary);
     app.passes_its_tests_and_lints();
     app.serves_cargo_lambda();
+    app.takes_common_crates_without_a_new_build_of_the_sdk();
     app.follows_the_tutorial();
+    app.has_a_sound_template_whatever_it_needs();
+    app.was_linted();
+}
+
+#[test]
+#[ignore = "compiles for minutes, and needs sam: run scripts/test install"]
+fn an_application_from_the_first_release_still_builds_and_takes_a_new_template() {
+    let _turn = TURN.lock();
+    application::App::released().still_works();
 }

@@ -12,3 +12,4 @@ mod events;
 mod invoices;
 mod lifecycle;
 mod stack;
+mod upgrading;

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    foldstream_lambda::run::projector(app::application)
+}
