@@ -185,7 +185,8 @@ fn it_fails_if_a_batch_is_read_one_key_after_another() {
 #[test]
 fn it_fails_without_any_one_rule_for_changes() {
     for rule in change::Rule::ALL {
-        let found = search(change::run, 0..2_000, Some(Sabotage::Without(rule)));
+        // The search ends at the first seed that fails, and some rules matter to very few.
+        let found = search(change::run, 0..20_000, Some(Sabotage::Without(rule)));
         let (seed, violation) = found
             .err()
             .unwrap_or_else(|| panic!("the simulator did not miss {rule:?}"));
