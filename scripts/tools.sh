@@ -1,6 +1,8 @@
 # Finds or installs the programs that the tests need. Sourced by scripts/test and scripts/bench.
 
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/foldstream
+# The first release, with which every later one stays compatible.
+release=5804e9a
 
 # install_system WHAT APT_PACKAGES DNF_PACKAGES BREW_PACKAGES
 install_system() {

@@ -112,24 +112,25 @@ class Programs:
     def node_projector(self) -> Contender:
         return Contender("Node, SDK v3", self.bundle("projector"), {}, is_projected)
 
-    def tls(self) -> Tls:
-        """An RSA certificate. Each client loads its authority beside all the usual roots."""
-        new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
-        for arguments in (
-            "-subj /CN=bench-ca -keyout ca.key -out ca.crt",
-            "-subj /CN=bench -CA ca.crt -CAkey ca.key -keyout server.key -out server.crt"
-            " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
-        ):
-            command = new + arguments.split()
-            subprocess.run(command, cwd=self.scratch, check=True, capture_output=True)
-        server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        server.load_cert_chain(self.scratch / "server.crt", self.scratch / "server.key")
 
-        authority, bundle = self.scratch / "ca.crt", self.scratch / "bundle.crt"
-        bundle.write_text(system_roots().read_text() + authority.read_text())
-        trust = {
-            "SSL_CERT_FILE": bundle,
-            "AWS_CA_BUNDLE": bundle,
-            "NODE_EXTRA_CA_CERTS": authority,
-        }
-        return Tls(server, {name: str(file) for name, file in trust.items()})
+def make_tls(scratch: Path) -> Tls:
+    """An RSA certificate. Each client loads its authority beside all the usual roots."""
+    new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
+    for arguments in (
+        "-subj /CN=bench-ca -keyout ca.key -out ca.crt",
+        "-subj /CN=bench -CA ca.crt -CAkey ca.key -keyout server.key -out server.crt"
+        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    ):
+        command = new + arguments.split()
+        subprocess.run(command, cwd=scratch, check=True, capture_output=True)
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.load_cert_chain(scratch / "server.crt", scratch / "server.key")
+
+    authority, bundle = scratch / "ca.crt", scratch / "bundle.crt"
+    bundle.write_text(system_roots().read_text() + authority.read_text())
+    trust = {
+        "SSL_CERT_FILE": bundle,
+        "AWS_CA_BUNDLE": bundle,
+        "NODE_EXTRA_CA_CERTS": authority,
+    }
+    return Tls(server, {name: str(file) for name, file in trust.items()})

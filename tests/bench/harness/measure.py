@@ -10,12 +10,14 @@ COLD_STARTS = 7
 FIRST_BATCH = Workload(streams=1)
 
 
-async def cold(contenders: list[Contender], tls: Tls | None) -> list[float]:
+async def cold(
+    contenders: list[Contender], tls: Tls | None, starts: int = COLD_STARTS
+) -> list[float]:
     """Milliseconds from starting the process to its first response, with no delay per call."""
     batch = Batch(FIRST_BATCH, 0)
     times: list[list[float]] = [[] for _ in contenders]
     # The first start is not counted: it brings the program into the page cache.
-    for _ in range(1 + COLD_STARTS):
+    for _ in range(1 + starts):
         for contender, own in zip(contenders, times, strict=True):
             async with running(contender, 0, tls) as function:
                 own.append((await function.invoke(batch)).since_start_ms)

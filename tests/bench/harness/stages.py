@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import replace
 
-from .contenders import Programs
+from .contenders import Programs, make_tls
 from .function import BenchError, Sample, running
 from .measure import cold, warm
 from .profile import PARTS, sample_cpu
@@ -38,7 +38,7 @@ async def start(programs: Programs, targets: Targets) -> None:
         programs.stream_publisher(),
         programs.python_publisher(),
     ]
-    plain, secure = await cold(contenders, None), await cold(contenders, programs.tls())
+    plain, secure = await cold(contenders, None), await cold(contenders, make_tls(programs.scratch))
     names = [contender.name for contender in contenders]
     rows = zip(names, plain, secure, strict=True)
     table("Publisher, start to first response", ["", "Plain, ms", "TLS, ms"], rows)
@@ -100,7 +100,11 @@ async def effects(programs: Programs, targets: Targets) -> None:
 
 
 async def share(programs: Programs, targets: Targets) -> None:
-    batch, tls, rows = Batch(Workload(streams=1000, events_per_stream=1), 0), programs.tls(), []
+    batch, tls, rows = (
+        Batch(Workload(streams=1000, events_per_stream=1), 0),
+        make_tls(programs.scratch),
+        [],
+    )
     for megabytes in (128, 256, 512):
         contender = programs.both()
         contender.variables |= {"AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(megabytes)}
