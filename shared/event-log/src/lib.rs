@@ -59,6 +59,9 @@ pub use log::EventLog;
 pub use manifest::{Manifest, ManifestChange};
 pub use memory::MemoryLog;
 #[cfg(feature = "postgres")]
+#[doc(hidden)]
+pub use postgres::sql;
+#[cfg(feature = "postgres")]
 pub use postgres::{Login, PostgresLog, PostgresOptions};
 pub use stream::domain::{DomainEvent, event_types};
 pub use stream::erasure::Erasure;

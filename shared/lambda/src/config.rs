@@ -104,13 +104,8 @@ impl Config {
     ///
     /// If neither is set, or the one in use is malformed.
     pub fn log(&self) -> Result<LogLocation, Error> {
-        match self.get("EVENTS_DATABASE_URL") {
-            Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
-                Ok(LogLocation::Database(url))
-            }
-            Some(_) => Err(Error::configuration(
-                "EVENTS_DATABASE_URL must start with postgres:// or postgresql://",
-            )),
+        match self.database("EVENTS_DATABASE_URL")? {
+            Some(url) => Ok(LogLocation::Database(url)),
             None => self
                 .table("EVENTS_TABLE")?
                 .map(LogLocation::Table)
@@ -273,6 +268,17 @@ impl Config {
             text.parse().ok()
         });
         Ok(exclusive?.unwrap_or(false))
+    }
+
+    /// The error never shows the value, which may hold a password.
+    pub(crate) fn database(&self, name: &str) -> Result<Option<String>, Error> {
+        match self.get(name) {
+            Some(url) if !url.starts_with("postgres://") && !url.starts_with("postgresql://") => {
+                let message = format!("{name} must start with postgres:// or postgresql://");
+                Err(Error::configuration(message))
+            }
+            url => Ok(url),
+        }
     }
 
     fn table(&self, name: &str) -> Result<Option<String>, Error> {

@@ -1,4 +1,4 @@
-//! Opening a log in PostgreSQL, with a password and root certificates that AWS keeps.
+//! Opening a PostgreSQL database, with a password and root certificates that AWS keeps.
 
 use std::{
     sync::Arc,
@@ -11,15 +11,11 @@ use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign},
     sign::v4,
 };
-use foldstream_log::{EventLog, Login, PostgresOptions, failure::parse_json};
+use foldstream_log::{EventLog, Login, PostgresLog, PostgresOptions, failure::parse_json};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use crate::{BoxError, Error, ErrorKind, Wiring, error::describe};
-
-const SECRET: &str = "EVENTS_DATABASE_SECRET";
-const ROOTS: &str = "EVENTS_DATABASE_ROOTS_SECRET";
-const IAM: &str = "EVENTS_DATABASE_IAM";
 
 /// The longest that RDS takes.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(900);
@@ -30,43 +26,76 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'.')
     .remove(b'~');
 
-pub(crate) async fn open(wiring: &Wiring, url: String) -> Result<Arc<dyn EventLog>, Error> {
-    let log = options(wiring, url)
-        .await?
-        .connect()
-        .await
-        .map_err(|cause| {
-            let kind = match cause.kind() {
-                foldstream_log::ErrorKind::InvalidArgument => ErrorKind::Configuration,
-                _ => ErrorKind::Service,
-            };
-            Error::caused(kind, "connecting to EVENTS_DATABASE_URL", cause)
-        })?;
-    Ok(Arc::new(log))
+/// The names of the variables that lead to one database.
+#[derive(Clone, Copy)]
+pub(crate) struct Variables {
+    pub url: &'static str,
+    secret: &'static str,
+    roots: &'static str,
+    iam: &'static str,
 }
 
-async fn options(wiring: &Wiring, url: String) -> Result<PostgresOptions, Error> {
-    let (config, sdk) = (wiring.config(), wiring.sdk().clone());
-    let uses_iam = config.parsed(IAM, "true or false", |it| it.parse().ok())? == Some(true);
-    let mut options = PostgresOptions::new(url);
-    if let Some(id) = config.get(ROOTS) {
-        let pem = read_secret(&sdk, ROOTS, &id).await;
-        options =
-            options.root_certificates(pem.map_err(|why| Error::new(ErrorKind::Service, why))?);
+pub(crate) const EVENTS: Variables = Variables {
+    url: "EVENTS_DATABASE_URL",
+    secret: "EVENTS_DATABASE_SECRET",
+    roots: "EVENTS_DATABASE_ROOTS_SECRET",
+    iam: "EVENTS_DATABASE_IAM",
+};
+pub(crate) const MIRROR: Variables = Variables {
+    url: "MIRROR_DATABASE_URL",
+    secret: "MIRROR_DATABASE_SECRET",
+    roots: "MIRROR_DATABASE_ROOTS_SECRET",
+    iam: "MIRROR_DATABASE_IAM",
+};
+
+pub(crate) async fn open(wiring: &Wiring, url: String) -> Result<Arc<dyn EventLog>, Error> {
+    Ok(Arc::new(open_log(wiring, url).await?))
+}
+
+pub(crate) async fn open_log(wiring: &Wiring, url: String) -> Result<PostgresLog, Error> {
+    let log = EVENTS.options(wiring, url).await?.connect().await;
+    log.map_err(|cause| EVENTS.unreached(cause))
+}
+
+impl Variables {
+    pub(crate) fn unreached(self, cause: foldstream_log::Error) -> Error {
+        let kind = match cause.kind() {
+            foldstream_log::ErrorKind::InvalidArgument => ErrorKind::Configuration,
+            _ => ErrorKind::Service,
+        };
+        Error::caused(kind, &format!("connecting to {}", self.url), cause)
     }
-    Ok(match (config.get(SECRET), uses_iam) {
-        (None, false) => options,
-        (Some(_), true) => {
-            return Err(Error::configuration(format!(
-                "set {SECRET} or {IAM}, not both"
-            )));
+
+    pub(crate) async fn options(
+        self,
+        wiring: &Wiring,
+        url: String,
+    ) -> Result<PostgresOptions, Error> {
+        let Self {
+            secret, roots, iam, ..
+        } = self;
+        let (config, sdk) = (wiring.config(), wiring.sdk().clone());
+        let uses_iam = config.parsed(iam, "true or false", |it| it.parse().ok())? == Some(true);
+        let mut options = PostgresOptions::new(url);
+        if let Some(id) = config.get(roots) {
+            let pem = read_secret(&sdk, roots, &id).await;
+            options =
+                options.root_certificates(pem.map_err(|why| Error::new(ErrorKind::Service, why))?);
         }
-        (Some(id), false) => options.login(move |login| {
-            let (sdk, id) = (sdk.clone(), id.clone());
-            async move { with_secret(login, &read_secret(&sdk, SECRET, &id).await?) }
-        }),
-        (None, true) => options.login(move |login| with_token(login, sdk.clone())),
-    })
+        Ok(match (config.get(secret), uses_iam) {
+            (None, false) => options,
+            (Some(_), true) => {
+                return Err(Error::configuration(format!(
+                    "set {secret} or {iam}, not both"
+                )));
+            }
+            (Some(id), false) => options.login(move |login| {
+                let (sdk, id) = (sdk.clone(), id.clone());
+                async move { with_secret(login, secret, &read_secret(&sdk, secret, &id).await?) }
+            }),
+            (None, true) => options.login(move |login| with_token(login, self, sdk.clone())),
+        })
+    }
 }
 
 async fn read_secret(sdk: &SdkConfig, variable: &str, id: &str) -> Result<String, String> {
@@ -79,7 +108,7 @@ async fn read_secret(sdk: &SdkConfig, variable: &str, id: &str) -> Result<String
 }
 
 /// A secret is the JSON object that RDS keeps, or else the password itself.
-fn with_secret(mut login: Login, secret: &str) -> Result<Login, BoxError> {
+fn with_secret(mut login: Login, variable: &str, secret: &str) -> Result<Login, BoxError> {
     #[derive(Deserialize)]
     struct Managed {
         username: Option<String>,
@@ -93,17 +122,22 @@ fn with_secret(mut login: Login, secret: &str) -> Result<Login, BoxError> {
         return Ok(login);
     }
     let Managed { username, password } =
-        parse_json(secret).map_err(|why| format!("the secret in {SECRET}: {why}"))?;
+        parse_json(secret).map_err(|why| format!("the secret in {variable}: {why}"))?;
     (login.user, login.password) = (username.unwrap_or(login.user), password);
     Ok(login)
 }
 
-async fn with_token(mut login: Login, sdk: SdkConfig) -> Result<Login, BoxError> {
+async fn with_token(
+    mut login: Login,
+    variables: Variables,
+    sdk: SdkConfig,
+) -> Result<Login, BoxError> {
+    let Variables { url, iam, .. } = variables;
     let (Some(provider), Some(region)) = (sdk.credentials_provider(), sdk.region()) else {
-        return Err(format!("{IAM} needs AWS credentials and a Region").into());
+        return Err(format!("{iam} needs AWS credentials and a Region").into());
     };
     if login.user.is_empty() {
-        return Err(format!("{IAM} needs a user in EVENTS_DATABASE_URL").into());
+        return Err(format!("{iam} needs a user in {url}").into());
     }
     let (credentials, server) = (
         provider.provide_credentials().await?,

@@ -47,8 +47,19 @@ impl<'a> Invocation<'a> {
         meter: &'a Meter,
         deadline: Instant,
     ) -> Result<(Self, Vec<Event>), Error> {
+        let batch = Batch::parse(payload)?;
+        Ok(Self::of(batch, tenancy, dead_letters, meter, deadline).await)
+    }
+
+    /// The same, for records that are at hand.
+    pub(crate) async fn of(
+        mut batch: Batch<'a>,
+        tenancy: &Tenancy,
+        dead_letters: &'a DeadLetters,
+        meter: &'a Meter,
+        deadline: Instant,
+    ) -> (Self, Vec<Event>) {
         let budget = Budget::until(deadline);
-        let mut batch = Batch::parse(payload)?;
         let mut contents = batch.take_contents();
         let strangers = tenancy.strangers(batch.records(), budget.work).await;
         for position in strangers.keys() {
@@ -117,7 +128,7 @@ impl<'a> Invocation<'a> {
         if meter.is_on() {
             readings.oldest_event = events.iter().filter_map(Event::time).min();
         }
-        Ok((
+        (
             Self {
                 batch,
                 dead_letters,
@@ -130,7 +141,7 @@ impl<'a> Invocation<'a> {
                 first_fault,
             },
             events,
-        ))
+        )
     }
 
     pub(crate) fn record(&self, event: usize) -> &Record<'a> {

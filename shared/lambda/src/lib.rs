@@ -12,6 +12,8 @@
 //! | `Outbox` | sends left-over effects, fires timers and retries parked streams |
 //! | `Api` | takes commands and serves rows over HTTP |
 //! | `Backfill` | catches a projection up, for the state machine |
+//! | `Relay` | publishes a PostgreSQL log |
+//! | `Mirror` | copies rows to PostgreSQL |
 //! | `Setup` | prepares the log, as a CloudFormation custom resource |
 //!
 //! | Feature | Adds |
@@ -19,7 +21,7 @@
 //! | none | [`trigger`] and [`Config`], without the AWS SDK |
 //! | `runtime` | the functions, with DynamoDB and SQS |
 //! | `sns`, `eventbridge` | `runtime`, and those destinations |
-//! | `postgres` | `runtime`, and a log in PostgreSQL |
+//! | `postgres` | `runtime`, a log in PostgreSQL, the relay and the mirror |
 
 mod config;
 #[cfg(feature = "postgres")]
@@ -43,12 +45,16 @@ mod invocation;
 mod logging;
 #[cfg(feature = "handlers")]
 mod metrics;
+#[cfg(feature = "postgres")]
+mod mirror;
 #[cfg(feature = "handlers")]
 mod outbox;
 #[cfg(feature = "handlers")]
 mod projector;
 #[cfg(feature = "handlers")]
 mod publisher;
+#[cfg(feature = "postgres")]
+mod relay;
 #[cfg(feature = "runtime")]
 pub mod run;
 #[cfg(feature = "runtime")]
@@ -81,3 +87,12 @@ pub use self::{
     projector::Projector,
     publisher::Publisher,
 };
+#[cfg(feature = "postgres")]
+pub use self::{
+    mirror::Mirror,
+    relay::{Relay, Relayed},
+};
+// For the commands. Not part of the stable API.
+#[cfg(feature = "postgres")]
+#[doc(hidden)]
+pub use self::mirror::{Compared, Loaded, MirrorCopy, MirroredView};

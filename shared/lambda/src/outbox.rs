@@ -123,7 +123,7 @@ impl Outbox {
     }
 }
 
-fn check_tick(payload: &str) -> Result<(), Error> {
+pub(crate) fn check_tick(payload: &str) -> Result<(), Error> {
     if matches!(payload.trim(), "" | "null") {
         return Ok(());
     }

@@ -48,8 +48,8 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_TIME_LEFT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// Runs the function that the handler setting names: `publisher`, `projector`, `subscriber`,
-/// `outbox`, `api`, `backfill` or `setup`. One binary can thus serve them all. Where there is no
-/// such setting, as under cargo-lambda, the variable `FOLDSTREAM_FUNCTION` names it.
+/// `outbox`, `api`, `backfill`, `setup`, `relay` or `mirror`. One binary can thus serve them all.
+/// Where there is no such setting, as under cargo-lambda, the variable `FOLDSTREAM_FUNCTION` names it.
 pub fn any(application: impl FnOnce() -> Application) -> ExitCode {
     let config = Config::from_env();
     let name = config
@@ -63,9 +63,20 @@ pub fn any(application: impl FnOnce() -> Application) -> ExitCode {
         "api" => api(application),
         "backfill" => backfill(application),
         "setup" => setup(application),
+        #[cfg(feature = "postgres")]
+        "relay" => relay(application),
+        #[cfg(feature = "postgres")]
+        "mirror" => mirror(application),
+        #[cfg(not(feature = "postgres"))]
+        name @ ("relay" | "mirror") => start(async |_| {
+            Err(crate::wiring::not_built(
+                &format!("the handler {name}"),
+                "postgres",
+            ))
+        }),
         other => start(async |_| {
             Err(Error::configuration(format!(
-                "the function's handler, or else FOLDSTREAM_FUNCTION, must be publisher, projector, subscriber, outbox, api, backfill or setup, not {other:?}"
+                "the function's handler, or else FOLDSTREAM_FUNCTION, must be publisher, projector, subscriber, outbox, api, backfill, setup, relay or mirror, not {other:?}"
             )))
         }),
     }
@@ -118,6 +129,24 @@ pub fn backfill(application: impl FnOnce() -> Application) -> ExitCode {
     start(async |wiring| {
         let backfill = Backfill::new(application(), &wiring?).await?;
         serve(async |payload, deadline| backfill.handle(payload, deadline).await).await
+    })
+}
+
+/// Runs the [`Relay`](crate::Relay), on a schedule.
+#[cfg(feature = "postgres")]
+pub fn relay(application: impl FnOnce() -> Application) -> ExitCode {
+    start(async |wiring| {
+        let relay = crate::Relay::new(application(), &wiring?).await?;
+        serve(async |payload, deadline| relay.handle(payload, deadline).await).await
+    })
+}
+
+/// Runs the [`Mirror`](crate::Mirror), on the views table's stream.
+#[cfg(feature = "postgres")]
+pub fn mirror(application: impl FnOnce() -> Application) -> ExitCode {
+    start(async |wiring| {
+        let mirror = crate::Mirror::new(application(), &wiring?).await?;
+        serve(async |payload, deadline| mirror.handle(payload, deadline).await).await
     })
 }
 

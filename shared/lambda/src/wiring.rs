@@ -22,12 +22,17 @@ use crate::{
 
 /// Opens what the variables name. The functions, the command line and the local stack all start here.
 ///
-/// ```no_run
+/// ```
 /// use foldstream_lambda::{Config, Wiring, sdk_loader};
 ///
-/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
-/// let wiring = Wiring::new(Config::from_env(), sdk_loader().load().await);
-/// let head = wiring.log().await?.head(&"order-1".into()).await?;
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// // A deployed service has `Config::from_env()`, and gets its Region from the environment too.
+/// let config = Config::from_pairs([("EVENTS_TABLE", "events"), ("VIEWS_TABLE", "views")]);
+/// let sdk = sdk_loader().region("eu-west-1");
+/// # let sdk = sdk.no_credentials().endpoint_url("http://127.0.0.1:9");
+/// let wiring = Wiring::new(config, sdk.load().await);
+/// let (log, views) = (wiring.log().await?, wiring.views()?);
 /// # Ok(())
 /// # }
 /// ```
@@ -365,8 +370,8 @@ async fn database(_: &Wiring, _url: String) -> Result<Arc<dyn EventLog>, Error> 
 }
 
 #[cfg(not(all(feature = "eventbridge", feature = "postgres", feature = "sns")))]
-fn not_built(name: &str, feature: &str) -> Error {
+pub(crate) fn not_built(name: &str, feature: &str) -> Error {
     Error::configuration(format!(
-        "{name} is set, but this program was built without the `{feature}` feature of foldstream-lambda"
+        "{name} is set, but this program was built without the `{feature}` feature of foldstream-lambda, or of foldstream-app"
     ))
 }

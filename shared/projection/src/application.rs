@@ -60,6 +60,8 @@ pub struct Application {
     pub(crate) served: Served,
     /// By entity type.
     pub(crate) redactions: BTreeMap<&'static str, Arc<Redaction>>,
+    /// Each name as it was given, with the stem of its views' names if that was given too.
+    pub(crate) mirrored: Vec<(String, Option<String>)>,
     local_settings: BTreeMap<String, String>,
     pub(crate) watcher: Option<Arc<Watch>>,
 }

@@ -70,6 +70,8 @@ mod fold;
 mod follower;
 mod format;
 mod known;
+#[doc(hidden)]
+pub mod mirror;
 mod mutex;
 mod names;
 pub mod operate;

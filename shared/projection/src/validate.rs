@@ -62,6 +62,7 @@ impl Application {
         }
         self.served_rows()
             .map_err(|it| Error::new(ErrorKind::InvalidApplication, it))?;
+        self.mirrored_views()?;
         self.settings.validate()
     }
 

@@ -69,16 +69,18 @@ impl Keyring {
 }
 
 /// Opens the pool's connections.
+#[derive(Clone)]
 pub(super) struct Dialer {
-    pub(super) plain: ConfigConnectImpl<MakeRustlsConnect>,
+    pub(super) plain: Arc<ConfigConnectImpl<MakeRustlsConnect>>,
     pub(super) keyring: Option<Keyring>,
 }
 
-impl Connect for Dialer {
-    fn connect(
-        &self,
-        config: &Config,
-    ) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
+impl Dialer {
+    pub(super) fn tls(&self) -> MakeRustlsConnect {
+        self.plain.tls.clone()
+    }
+
+    pub(super) fn with_login(&self, config: &Config) -> Config {
         let mut config = config.clone();
         if let Some(keyring) = &self.keyring {
             let login = keyring
@@ -87,7 +89,16 @@ impl Connect for Dialer {
                 .unwrap_or_else(PoisonError::into_inner);
             config.user(&login.user).password(&login.password);
         }
-        self.plain.connect(&config)
+        config
+    }
+}
+
+impl Connect for Dialer {
+    fn connect(
+        &self,
+        config: &Config,
+    ) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
+        self.plain.connect(&self.with_login(config))
     }
 }
 

@@ -1,13 +1,16 @@
 //! The log in a PostgreSQL database.
 
 mod commit;
+mod database;
 mod erasure;
 mod extra;
 mod login;
 mod manifest;
 mod markers;
 mod options;
+mod owner;
 mod read;
+mod relay;
 mod schema;
 mod session;
 mod snapshot;
@@ -18,10 +21,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
-use deadpool_postgres::Pool;
 use tokio::sync::OnceCell;
 
-use self::login::Keyring;
+use self::database::Database;
 pub use self::login::Login;
 pub use self::options::PostgresOptions;
 use self::schema::Tables;
@@ -29,6 +31,17 @@ use crate::{
     EntityId, Erasure, Error, Event, EventLog, Manifest, ManifestChange, Page, Receipt, Segment,
     Sequence, Snapshot, StreamPage, Transaction,
 };
+
+/// What the relay and the mirror need of PostgreSQL. It is public for the other foldstream crates,
+/// and is not part of the stable API.
+pub mod sql {
+    pub use tokio_postgres::{Row, types::Type};
+
+    pub use super::database::{Database, Listener};
+    pub use super::owner::Duty;
+    pub use super::relay::{Backlog, Claim, Entry, RelayQueue, Removal};
+    pub use super::session::{Params, Session, column, or_empty};
+}
 
 /// An [`EventLog`] in PostgreSQL tables, behind a pool of connections that clones share.
 ///
@@ -46,8 +59,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct PostgresLog {
-    pool: Pool,
-    keyring: Option<Keyring>,
+    database: Database,
     tables: Arc<Tables>,
     /// Set once the store is known to have been initialized.
     ready: Arc<OnceCell<bool>>,

@@ -9,6 +9,7 @@ use futures::FutureExt;
 use tokio_postgres::config::SslMode;
 
 use super::PostgresLog;
+use super::database::Database;
 use super::login::{Dialer, Fetch, Keyring, Login};
 use super::schema::Tables;
 use super::tls::Tls;
@@ -97,6 +98,19 @@ impl PostgresOptions {
     /// and `Backend` if the server cannot be reached or trusted, or refuses the user.
     pub async fn connect(self) -> Result<PostgresLog, Error> {
         let tables = Tables::new(&self.events, &self.snapshots)?;
+        Ok(PostgresLog {
+            database: self.open().await?,
+            tables: Arc::new(tables),
+            ready: Arc::default(),
+            has_markers: Arc::default(),
+            has_fingerprints: Arc::default(),
+            has_large_events: Default::default(),
+        })
+    }
+
+    /// The pool alone. Not part of the stable API.
+    #[doc(hidden)]
+    pub async fn open(self) -> Result<Database, Error> {
         if self.connections == 0 {
             return Err(Error::argument(
                 "the pool needs at least 1 connection, not 0",
@@ -127,14 +141,14 @@ impl PostgresOptions {
             None => None,
         };
         let dialer = Dialer {
-            plain: ConfigConnectImpl {
+            plain: Arc::new(ConfigConnectImpl {
                 tls: tls.connector(self.roots.as_deref())?,
-            },
-            keyring: keyring.clone(),
+            }),
+            keyring,
         };
         let pool = Pool::builder(Manager::from_connect(
-            config,
-            dialer,
+            config.clone(),
+            dialer.clone(),
             ManagerConfig::default(),
         ))
         .max_size(self.connections)
@@ -143,17 +157,13 @@ impl PostgresOptions {
         .wait_timeout(Some(PATIENCE))
         .build()
         .map_err(Error::backend)?;
-        let log = PostgresLog {
+        let database = Database {
             pool,
-            keyring,
-            tables: Arc::new(tables),
-            ready: Arc::default(),
-            has_markers: Arc::default(),
-            has_fingerprints: Arc::default(),
-            has_large_events: Default::default(),
+            dialer,
+            config: Arc::new(config),
         };
-        drop(log.connection().await?);
-        Ok(log)
+        drop(database.connection().await?);
+        Ok(database)
     }
 }
 

@@ -33,6 +33,8 @@ pub(super) struct Tables {
     pub(super) rebuild_generation: String,
     pub(super) markers: String,
     pub(super) erasures: String,
+    /// The relay's queue. Its other objects have this name with a suffix.
+    pub(super) relay: String,
 }
 
 fn checked(name: &str, limit: usize) -> Result<String, Error> {
@@ -79,6 +81,7 @@ impl Tables {
             rebuild_generation: derived("rebuild_generation"),
             markers: derived("fs_markers"),
             erasures: derived("fs_erasures"),
+            relay: derived("fs_relay"),
             events,
             snapshots,
         })

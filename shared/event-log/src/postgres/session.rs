@@ -1,6 +1,7 @@
-//! Connections, transactions and advisory locks.
+//! Transactions and advisory locks.
+#![allow(clippy::missing_errors_doc, reason = "not part of the stable API")]
 
-use deadpool_postgres::{Object, PoolError, TimeoutType};
+use deadpool_postgres::Object;
 use tokio_postgres::Row;
 use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::types::{FromSql, ToSql, Type};
@@ -16,7 +17,7 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL lock_timeout = '20s'";
 
 /// Statements are sent unnamed with their types: one round trip, and safe behind a pooler.
-pub(super) type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
+pub type Params<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 
 /// The advisory locks of the whole store, in the order in which they are taken, after entity locks.
 #[derive(Clone, Copy)]
@@ -27,16 +28,12 @@ pub(super) enum Lock {
     Schema,
 }
 
-const REFUSED_LOGIN: [SqlState; 2] = [
-    SqlState::INVALID_PASSWORD,
-    SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
-];
-
 const ENTITY_LOCKS: i32 = 1_702_261_760;
 const CONTROL_LOCKS: i32 = 1_702_261_761;
 const SCHEMA_LOCKS: i32 = 1_702_261_762;
 
-pub(super) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T, Error> {
+/// A row's value, or an error that names its column.
+pub fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Result<T, Error> {
     row.try_get(index).map_err(|error| {
         let name = row.columns().get(index).map_or("?", |column| column.name());
         Error::record(format!("column `{name}` is null or has the wrong type")).caused_by(error)
@@ -56,7 +53,7 @@ fn is_connection_lost(error: &tokio_postgres::Error) -> bool {
     }
 }
 
-fn failure(error: tokio_postgres::Error) -> Error {
+pub(super) fn failure(error: tokio_postgres::Error) -> Error {
     const PASSING: [SqlState; 3] = [
         SqlState::T_R_SERIALIZATION_FAILURE,
         SqlState::T_R_DEADLOCK_DETECTED,
@@ -76,7 +73,9 @@ fn failure(error: tokio_postgres::Error) -> Error {
     };
     let said = db.message().replace(char::is_control, " ");
     if *db.code() == SqlState::UNDEFINED_TABLE {
-        let message = format!("PostgreSQL: {said}; run `foldstream setup`, or call `initialize`");
+        let message = format!(
+            "PostgreSQL: {said}; run your application's `setup` command, or call `initialize`"
+        );
         return Error::new(ErrorKind::StoreNotInitialized, message);
     }
     let wrapped = Error::new(kind, format!("PostgreSQL: {said} ({})", db.code().code()));
@@ -89,7 +88,7 @@ fn failure(error: tokio_postgres::Error) -> Error {
 }
 
 /// A store that has no tables yet reads as an empty one.
-pub(super) fn or_empty<T: Default>(result: Result<T, Error>) -> Result<T, Error> {
+pub fn or_empty<T: Default>(result: Result<T, Error>) -> Result<T, Error> {
     match result {
         Err(error) if error.kind() == ErrorKind::StoreNotInitialized => Ok(T::default()),
         other => other,
@@ -97,45 +96,12 @@ pub(super) fn or_empty<T: Default>(result: Result<T, Error>) -> Result<T, Error>
 }
 
 impl PostgresLog {
-    pub(super) async fn connection(&self) -> Result<Object, Error> {
-        let mut connection = self.pool.get().await;
-        if let (Err(PoolError::Backend(error)), Some(keyring)) = (&connection, &self.keyring)
-            && error.code().is_some_and(|it| REFUSED_LOGIN.contains(it))
-        {
-            keyring.renew().await?;
-            connection = self.pool.get().await;
-        }
-        connection.map_err(|error| match error {
-            PoolError::Backend(error) => failure(error)
-                .with_kind(ErrorKind::Backend)
-                .noting("cannot connect"),
-            PoolError::Timeout(TimeoutType::Wait) => Error::new(
-                ErrorKind::Transient,
-                "PostgreSQL: the pool's connections stayed busy",
-            ),
-            other => Error::new(
-                ErrorKind::Backend,
-                format!("PostgreSQL: cannot connect: {other}"),
-            ),
-        })
-    }
-
-    /// Runs one statement outside a transaction.
     pub(super) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
-        self.connection()
-            .await?
-            .query_typed(sql, params)
-            .await
-            .map_err(failure)
+        self.database.query(sql, params).await
     }
 
     pub(super) async fn begin(&self) -> Result<Session<'_>, Error> {
-        let session = Session {
-            log: self,
-            connection: Some(self.connection().await?),
-        };
-        session.run(BEGIN).await?;
-        Ok(session)
+        self.database.begin(&self.tables.events).await
     }
 }
 
@@ -144,31 +110,62 @@ impl PostgresLog {
 /// A statement is sent when its future is first polled, and the server runs them in that order. So
 /// futures that are joined share a round trip, and take their locks in the order in which they stand.
 /// Look at their results in that order too, since a failure fails all that follow.
-pub(super) struct Session<'a> {
-    log: &'a PostgresLog,
+pub struct Session<'a> {
+    /// The table whose advisory locks it takes.
+    table: &'a str,
     /// Taken when the transaction has ended cleanly.
     connection: Option<Object>,
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    pub(super) async fn begin(connection: Object, table: &'a str) -> Result<Self, Error> {
+        let connection = Some(connection);
+        let session = Self { table, connection };
+        session.run(BEGIN).await?;
+        Ok(session)
+    }
+
     fn client(&self) -> Result<&Object, Error> {
         self.connection
             .as_ref()
             .ok_or_else(|| Error::backend("the transaction has ended"))
     }
 
-    pub(super) async fn run(&self, statements: &str) -> Result<(), Error> {
+    /// Runs statements that take no parameters.
+    pub async fn run(&self, statements: &str) -> Result<(), Error> {
         self.client()?
             .batch_execute(statements)
             .await
             .map_err(failure)
     }
 
-    pub(super) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
+    /// Runs one statement.
+    pub async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
         self.client()?
             .query_typed(sql, params)
             .await
             .map_err(failure)
+    }
+
+    /// Runs one statement. If the server refuses its values, the inner error is the SQLSTATE alone,
+    /// since the message would quote them.
+    pub async fn try_values(
+        &self,
+        sql: &str,
+        params: Params<'_>,
+    ) -> Result<Result<Vec<Row>, String>, Error> {
+        /// Bad data, a constraint, a limit such as an index entry's size, and a trigger's exception.
+        const ABOUT_VALUES: [&str; 4] = ["22", "23", "54", "P0"];
+        let error = match self.client()?.query_typed(sql, params).await {
+            Ok(rows) => return Ok(Ok(rows)),
+            Err(error) => error,
+        };
+        match error.code().map(SqlState::code) {
+            Some(code) if ABOUT_VALUES.iter().any(|it| code.starts_with(it)) => {
+                Ok(Err(code.into()))
+            }
+            _ => Err(failure(error)),
+        }
     }
 
     /// Runs a statement of the caller's. False if it touches no row, or violates a constraint.
@@ -193,7 +190,7 @@ impl Session<'_> {
     }
 
     /// Runs a query that always yields one row.
-    pub(super) async fn row(&self, sql: &str, params: Params<'_>) -> Result<Row, Error> {
+    pub async fn row(&self, sql: &str, params: Params<'_>) -> Result<Row, Error> {
         self.query(sql, params)
             .await?
             .pop()
@@ -212,6 +209,11 @@ impl Session<'_> {
         .map(drop)
     }
 
+    /// Keeps others from creating or dropping the same tables meanwhile.
+    pub async fn lock_schema(&self) -> Result<(), Error> {
+        self.lock(Lock::Schema).await
+    }
+
     pub(super) async fn lock(&self, lock: Lock) -> Result<(), Error> {
         let (mode, space, suffix) = match lock {
             Lock::ReadManifest => ("_shared", CONTROL_LOCKS, ":features"),
@@ -219,15 +221,15 @@ impl Session<'_> {
             Lock::CheckRebuild => ("_shared", CONTROL_LOCKS, ":rebuild"),
             Lock::Schema => ("", SCHEMA_LOCKS, ""),
         };
-        let events = &self.log.tables.events;
+        let table = self.table;
         self.run(&format!(
-            "SELECT pg_advisory_xact_lock{mode}({space}, hashtext('{events}{suffix}'))"
+            "SELECT pg_advisory_xact_lock{mode}({space}, hashtext('{table}{suffix}'))"
         ))
         .await
     }
 
     /// Commits if `result` is a success, and rolls back if not.
-    pub(super) async fn end<T>(self, result: Result<T, Error>) -> Result<T, Error> {
+    pub async fn end<T>(self, result: Result<T, Error>) -> Result<T, Error> {
         self.try_end(result).await?
     }
 

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use self::standard::Standard;
 use crate::{
     BatchResponse, Error, dead_letters::DeadLetters, invocation::Invocation, metrics::Meter,
-    tenancy::Tenancy,
+    tenancy::Tenancy, trigger::Batch,
 };
 #[cfg(feature = "runtime")]
 use crate::{Wiring, wiring::Duty};
@@ -55,6 +55,16 @@ impl Publisher {
     /// If there is no destination, a variable is missing or wrong, or the bus does not exist.
     #[cfg(feature = "runtime")]
     pub async fn new(application: Application, wiring: &Wiring) -> Result<Self, Error> {
+        Self::named("publisher", application, wiring).await
+    }
+
+    /// `function` is what its metrics and dead letters call it.
+    #[cfg(feature = "runtime")]
+    pub(crate) async fn named(
+        function: &'static str,
+        application: Application,
+        wiring: &Wiring,
+    ) -> Result<Self, Error> {
         let destinations = wiring.config().destinations()?;
         if destinations.is_empty() {
             return Err(Error::configuration(
@@ -65,7 +75,7 @@ impl Publisher {
             wiring.config().event_source()?,
             application.filter().clone(),
         );
-        let dead_letters = wiring.dead_letters("publisher")?;
+        let dead_letters = wiring.dead_letters(function)?;
         // Only FIFO destinations use it, but a mistake is better found before one is added.
         wiring.config().live_from()?;
 
@@ -84,7 +94,7 @@ impl Publisher {
             filter,
             standard: Standard { sinks, source },
             ordered,
-            meter: wiring.meter("publisher")?,
+            meter: wiring.meter(function)?,
             tenancy: Tenancy::new(wiring)?,
             dead_letters,
         })
@@ -116,14 +126,22 @@ impl Publisher {
     ///
     /// If the payload is refused, or a record is unfinished and cannot be handed back alone.
     pub async fn handle(&self, payload: &str, deadline: Instant) -> Result<BatchResponse, Error> {
-        let (mut invocation, mut events) = Invocation::open(
-            payload,
+        self.publish(Batch::parse(payload)?, deadline).await
+    }
+
+    pub(crate) async fn publish(
+        &self,
+        batch: Batch<'_>,
+        deadline: Instant,
+    ) -> Result<BatchResponse, Error> {
+        let (mut invocation, mut events) = Invocation::of(
+            batch,
             &self.tenancy,
             &self.dead_letters,
             &self.meter,
             deadline,
         )
-        .await?;
+        .await;
         let stop = invocation.budget.work;
         let ((outcomes, published), report) = match &self.ordered {
             None => (self.standard.send(&events, &self.filter, stop).await, None),

@@ -1,5 +1,6 @@
 //! Preparing the log and recording the build, from CloudFormation or from the command line.
 
+mod databases;
 mod resource;
 
 use std::{cmp::Ordering, collections::BTreeSet, fmt, panic::AssertUnwindSafe, time::Duration};
@@ -34,6 +35,12 @@ pub struct Prepared {
     /// Why foldstream can only read the log, if that is so. Commands and processes then fail.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub read_only: Option<String>,
+    /// Whether this call installed the relay's queue, or `None` if that was not asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub relay_installed: Option<bool>,
+    /// The mirror's views that lack older rows until `mirror --load` has run.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub needs_load: BTreeSet<String>,
 }
 
 /// Makes the log writable, and declares which entity types may never be compacted: those that a
@@ -41,6 +48,8 @@ pub struct Prepared {
 ///
 /// With `VIEWS_TABLE`, it also checks the build against the catalog, and records it as the deployed
 /// one. If that table is missing or may not be used, the functions check the build when they start.
+///
+/// With `SETUP_RELAY=true` it installs the relay's queue, and with `MIRROR_DATABASE_URL` the mirror's views.
 ///
 /// It is safe to repeat. It never takes a declaration back.
 ///
@@ -127,6 +136,11 @@ async fn prepare_for(
             .await
             .map_err(failed("declaring the history-dependent entity types"))?;
     }
+    let relay_installed = databases::install_relay(wiring).boxed().await?;
+    // Before the catalog lists the build's new versions, which would then seem to have rows.
+    let needs_load = databases::prepare_mirror(engine.as_ref(), wiring)
+        .boxed()
+        .await?;
     let plan = match &engine {
         Some(engine) => judge(why, engine.deploy(why).await)?,
         None => Err("VIEWS_TABLE is not set".to_owned()),
@@ -139,6 +153,8 @@ async fn prepare_for(
         needs_backfill: unfilled.map(|it| it.projection.to_string()).collect(),
         unchecked: plan.err(),
         read_only,
+        relay_installed,
+        needs_load,
     })
 }
 
@@ -222,6 +238,16 @@ impl fmt::Display for Prepared {
         for version in &self.needs_backfill {
             write!(f, " When the deploy has ended, run `backfill {version}`.")?;
         }
+        match self.relay_installed {
+            Some(true) => f.write_str(
+                " Installed the relay's queue; for earlier events, run `backfill` and `republish`.",
+            )?,
+            Some(false) => f.write_str(" The relay's queue was already installed.")?,
+            None => {}
+        }
+        if !self.needs_load.is_empty() {
+            f.write_str(" When the deploy has ended, run `mirror --load`.")?;
+        }
         if self.history_dependent.is_empty() {
             return Ok(());
         }
@@ -271,16 +297,16 @@ impl Setup {
         let budget = Budget::until(deadline);
         let outcome = match request.request_type.as_str() {
             "Update" if request.code_order() == Some(Ordering::Less) => {
-                let outcome = self.run(Deploy::Rollback, budget.work).await;
+                let outcome = self.run(Deploy::Rollback, &request, budget.work).await;
                 Ok(outcome.unwrap_or_else(|cause| {
                     format!("The rollback goes on, but run `setup` after it: {cause}")
                 }))
             }
             // The code is running already, and this may be a change of parameters being undone.
             "Update" if request.code_order() == Some(Ordering::Equal) => {
-                self.run(Deploy::Rollback, budget.work).await
+                self.run(Deploy::Rollback, &request, budget.work).await
             }
-            "Create" | "Update" => self.run(Deploy::Forward, budget.work).await,
+            "Create" | "Update" => self.run(Deploy::Forward, &request, budget.work).await,
             "Delete" => Ok("The event log is left as it is.".into()),
             _ => Err("the RequestType is none of Create, Update and Delete".into()),
         };
@@ -291,14 +317,20 @@ impl Setup {
         request.answer(outcome, deadline).await
     }
 
-    async fn run(&self, why: Deploy, deadline: Instant) -> Result<String, String> {
+    async fn run(
+        &self,
+        why: Deploy,
+        request: &Request,
+        deadline: Instant,
+    ) -> Result<String, String> {
         let (application, wiring) = self.0.as_ref().map_err(Error::to_string)?;
-        match timeout_at(
-            deadline,
-            AssertUnwindSafe(prepare_for(why, application, wiring, deadline)).catch_unwind(),
-        )
-        .await
-        {
+        let work = async {
+            databases::take_over(request, application, wiring)
+                .boxed()
+                .await?;
+            prepare_for(why, application, wiring, deadline).await
+        };
+        match timeout_at(deadline, AssertUnwindSafe(work).catch_unwind()).await {
             Ok(Ok(Ok(prepared))) => Ok(prepared.to_string()),
             Ok(Ok(Err(error))) => Err(error.to_string()),
             Ok(Err(_)) => Err(Error::panicked().to_string()),

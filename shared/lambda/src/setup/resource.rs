@@ -63,6 +63,21 @@ impl Request {
             .map(|(new, old)| new.1.cmp(&old.1))
     }
 
+    /// The stack's ARN without its last part, so that it is the same when the stack is made again.
+    #[cfg(feature = "postgres")]
+    pub(super) fn stack(&self) -> &str {
+        self.stack_id
+            .rsplit_once('/')
+            .map_or(&self.stack_id, |it| it.0)
+    }
+
+    /// Whether the mirror has not been following this views table into this database until now.
+    #[cfg(feature = "postgres")]
+    pub(super) fn starts_mirroring(&self) -> bool {
+        let is_new = |name| self.resource_properties[name] != self.old_resource_properties[name];
+        is_new("MirrorDatabaseUrl") || is_new("ViewsTable")
+    }
+
     /// Tells CloudFormation the outcome: what was done, or why it failed.
     pub(super) async fn answer(
         self,

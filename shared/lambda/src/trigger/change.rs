@@ -65,19 +65,23 @@ pub(super) fn read(
     checked(event)
 }
 
-/// Lets through only an event that has a place in a stream, and its types.
 pub(super) fn checked(event: Result<Event, foldstream_log::Error>) -> Result<Content, Unreadable> {
-    let broken = |error: foldstream_log::Error| Unreadable::Broken(error.to_string());
+    vet(event).map(Content::Event).map_err(Unreadable::Broken)
+}
+
+/// Lets through only an event that has a place in a stream, and its types.
+pub(super) fn vet(event: Result<Event, foldstream_log::Error>) -> Result<Event, String> {
+    let broken = |error: foldstream_log::Error| error.to_string();
     let event = event.map_err(broken)?;
     event.entity_id.validate().map_err(broken)?;
     if event.sequence.get() < 1 {
-        return Err(Unreadable::Broken(format!(
+        return Err(format!(
             "the event's sequence is {}, and sequences start at 1",
             event.sequence
-        )));
+        ));
     }
     event.check_types().map_err(broken)?;
-    Ok(Content::Event(event))
+    Ok(event)
 }
 
 fn other_item(pk: Option<Attribute>, sk: Option<Attribute>) -> Result<Skip, Unreadable> {

@@ -159,6 +159,34 @@ impl<'a> Batch<'a> {
         })
     }
 
+    /// Events that come by no trigger, each with an identifier and the text that stands for its record.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn of(
+        events: impl Iterator<Item = (&'a str, &'a str, Result<Event, foldstream_log::Error>)>,
+    ) -> Self {
+        let read = |(id, raw, event): (&'a str, &'a str, _)| {
+            let receipt = Receipt::Queue {
+                id: Some(id.into()),
+                group: None,
+            };
+            let content = change::vet(event).map_or_else(Content::Broken, Content::Event);
+            (
+                Record {
+                    raw,
+                    receipt,
+                    key: None,
+                },
+                content,
+            )
+        };
+        let (records, contents) = events.map(read).unzip();
+        Self {
+            records,
+            contents,
+            windowed: false,
+        }
+    }
+
     /// The records, in the order delivered.
     pub fn records(&self) -> &[Record<'a>] {
         &self.records

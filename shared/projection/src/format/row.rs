@@ -22,11 +22,11 @@ pub const MAX_STREAMS_PER_ROW: usize = 64;
 const MAX_KEY_BYTES: usize = 2_048;
 
 pub(crate) const KEY: &str = "_key";
-pub(super) const REVISION: &str = "_revision";
+pub(crate) const REVISION: &str = "_revision";
 const CHECKPOINTS: &str = "_checkpoints";
 const CREATED: &str = "_created";
 const CHANGED: &str = "_changed";
-const REMOVED: &str = "_removed";
+pub(crate) const REMOVED: &str = "_removed";
 /// Unix seconds; the table's time-to-live attribute.
 const EXPIRES: &str = "_expires";
 
