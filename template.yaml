@@ -1,5 +1,5 @@
 # Written by the `template` command, from the application. Do not edit it: your own resources and
-# settings go in template.overrides.yaml. This checksum shows whether someone has: 6c49fef3
+# settings go in template.overrides.yaml. This checksum shows whether someone has: b7b1fb85
 AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
 Description: foldstream, an event log with its publisher, read models and outbox
@@ -62,6 +62,48 @@ Parameters:
     AllowedValues: ["true", "false"]
     Default: "false"
     Description: Whether evt never uses the log, so that commits can leave out its two control items.
+  EventsDatabaseUrl:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(?!.*password=)(postgres(ql)?://([^:@/]+@)?[^@]+)?$'
+    ConstraintDescription: must be empty or a postgres:// URL with no password, which belongs in the secret
+    Description: A PostgreSQL database for the event log, which the relay then publishes. Empty, the log is in DynamoDB.
+  EventsDatabaseSecret:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(arn:[\w-]+:secretsmanager:[\w-]+:\d{12}:secret:.+)?$'
+    ConstraintDescription: must be empty or the whole ARN of a secret in Secrets Manager
+    Description: The secret with that database's password, alone or as RDS keeps it.
+  MirrorDatabaseUrl:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(?!.*password=)(postgres(ql)?://([^:@/]+@)?[^@]+)?$'
+    ConstraintDescription: must be empty or a postgres:// URL with no password, which belongs in the secret
+    Description: A PostgreSQL database that the mirrored projections' rows are copied to. Empty, there is no mirror.
+  MirrorDatabaseSecret:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(arn:[\w-]+:secretsmanager:[\w-]+:\d{12}:secret:.+)?$'
+    ConstraintDescription: must be empty or the whole ARN of a secret in Secrets Manager
+    Description: The secret with that database's password, alone or as RDS keeps it.
+  DatabaseRootsSecret:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(arn:[\w-]+:secretsmanager:[\w-]+:\d{12}:secret:.+)?$'
+    ConstraintDescription: must be empty or the whole ARN of a secret in Secrets Manager
+    Description: A secret with the root certificates, as PEM, that the databases' certificates must come from.
+  DatabaseSubnetIds:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(subnet-\w+(,subnet-\w+)*)?$'
+    ConstraintDescription: must be empty or subnet ids with commas and no spaces between them
+    Description: Subnets for the functions that use a database. They also need a way to the AWS services.
+  DatabaseSecurityGroupIds:
+    Type: String
+    Default: ""
+    AllowedPattern: '^(sg-\w+(,sg-\w+)*)?$'
+    ConstraintDescription: must be empty or security group ids with commas and no spaces between them
+    Description: Those functions' security groups.
   ProjectorFeed:
     Type: String
     Default: stream
@@ -88,7 +130,7 @@ Parameters:
     Default: 128
     MinValue: 128
     MaxValue: 10240
-    Description: Megabytes for the publisher, which holds no rows.
+    Description: Megabytes for the publisher or the relay, which holds no rows.
   LogRetentionDays:
     Type: Number
     Default: 30
@@ -114,20 +156,52 @@ Rules:
     Assertions:
       - Assert: !Not [!Equals [!Ref ExistingEventsTable, ""]]
         AssertDescription: ExistingEventsStreamArn needs ExistingEventsTable
+  ALogInPostgresNeedsItsSecretAndLiveFrom:
+    RuleCondition: !Not [!Equals [!Ref EventsDatabaseUrl, ""]]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref EventsDatabaseSecret, ""]]
+        AssertDescription: EventsDatabaseUrl needs EventsDatabaseSecret
+      - Assert: !Not [!Equals [!Ref LiveFrom, ""]]
+        AssertDescription: EventsDatabaseUrl needs LiveFrom, or its whole history would cause effects
+      - Assert: !And [!Equals [!Ref ExistingEventsTable, ""], !Equals [!Ref EventsKeyPrefix, ""], !Equals [!Ref EventsKmsKeyArn, ""]]
+        AssertDescription: EventsDatabaseUrl excludes ExistingEventsTable, EventsKeyPrefix and EventsKmsKeyArn
+  AMirrorNeedsItsSecret:
+    RuleCondition: !Not [!Equals [!Ref MirrorDatabaseUrl, ""]]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref MirrorDatabaseSecret, ""]]
+        AssertDescription: MirrorDatabaseUrl needs MirrorDatabaseSecret
+  AVpcNeedsSubnetsAndSecurityGroups:
+    RuleCondition: !Not [!And [!Equals [!Ref DatabaseSubnetIds, ""], !Equals [!Ref DatabaseSecurityGroupIds, ""]]]
+    Assertions:
+      - Assert: !Not [!Or [!Equals [!Ref DatabaseSubnetIds, ""], !Equals [!Ref DatabaseSecurityGroupIds, ""]]]
+        AssertDescription: DatabaseSubnetIds and DatabaseSecurityGroupIds need each other
 
 Conditions:
   HasLiveFrom: !Not [!Equals [!Ref LiveFrom, ""]]
   PublishesInOrder: !Equals [!Ref PublishInOrder, "true"]
+  # The rules make a URL come with its secret. Saying so again here lets the linter see it.
+  LogsToTable: !Or [!Equals [!Ref EventsDatabaseUrl, ""], !Equals [!Ref EventsDatabaseSecret, ""]]
+  LogsToDatabase: !Not [!Condition LogsToTable]
+  CreatesEventsTable: !And [!Condition LogsToTable, !Condition OwnsLog]
   OwnsLog: !Equals [!Ref ExistingEventsStreamArn, ""]
+  HasDatabaseRoots: !Not [!Equals [!Ref DatabaseRootsSecret, ""]]
+  HasVpc: !Not [!Or [!Equals [!Ref DatabaseSubnetIds, ""], !Equals [!Ref DatabaseSecurityGroupIds, ""]]]
+  LogHasRoots: !And [!Condition LogsToDatabase, !Condition HasDatabaseRoots]
+  LogIsInVpc: !And [!Condition LogsToDatabase, !Condition HasVpc]
+  Mirrors: !Not [!Or [!Equals [!Ref MirrorDatabaseUrl, ""], !Equals [!Ref MirrorDatabaseSecret, ""]]]
+  MirrorHasRoots: !And [!Condition Mirrors, !Condition HasDatabaseRoots]
   HasKeyPrefix: !Not [!Equals [!Ref EventsKeyPrefix, ""]]
   HasEventsKey: !Not [!Equals [!Ref EventsKmsKeyArn, ""]]
   HasViewsKey: !Not [!Equals [!Ref ViewsKmsKeyArn, ""]]
   HasAnyKey: !Or [!Condition HasEventsKey, !Condition HasViewsKey]
-  ProjectsFromStream: !Equals [!Ref ProjectorFeed, stream]
-  ProjectsFromQueue: !Equals [!Ref ProjectorFeed, queue]
+  ProjectsFromStream: !And [!Condition LogsToTable, !Equals [!Ref ProjectorFeed, stream]]
+  ProjectsFromQueue: !Not [!Condition ProjectsFromStream]
   ProtectsTables: !Equals [!Ref DeletionProtection, "true"]
   ExpiresFailedBatches: !Not [!Equals [!Ref FailedBatchesExpiryDays, "0"]]
   Monitors: !Equals [!Ref Monitoring, "true"]
+  MonitorsPublisher: !And [!Condition Monitors, !Condition LogsToTable]
+  MonitorsRelay: !And [!Condition Monitors, !Condition LogsToDatabase]
+  MonitorsMirror: !And [!Condition Monitors, !Condition Mirrors]
   MonitorsProjectorStream: !And [!Condition Monitors, !Condition ProjectsFromStream]
   MonitorsProjectorQueue: !And [!Condition Monitors, !Condition ProjectsFromQueue]
 
@@ -140,9 +214,16 @@ Globals:
     Timeout: 60
     LoggingConfig:
       LogGroup: !Ref Logs
+    VpcConfig: !If
+      - LogIsInVpc
+      - { SubnetIds: !Split [",", !Ref DatabaseSubnetIds], SecurityGroupIds: !Split [",", !Ref DatabaseSecurityGroupIds] }
+      - !Ref AWS::NoValue
     Environment:
       Variables:
-        EVENTS_TABLE: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable]
+        EVENTS_TABLE: !If [LogsToTable, !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable], !Ref AWS::NoValue]
+        EVENTS_DATABASE_URL: !If [LogsToDatabase, !Ref EventsDatabaseUrl, !Ref AWS::NoValue]
+        EVENTS_DATABASE_SECRET: !If [LogsToDatabase, !Ref EventsDatabaseSecret, !Ref AWS::NoValue]
+        EVENTS_DATABASE_ROOTS_SECRET: !If [LogHasRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]
         EVENTS_KEY_PREFIX: !If [HasKeyPrefix, !Ref EventsKeyPrefix, !Ref AWS::NoValue]
         EVENTS_EXCLUSIVE: !Ref EventsExclusive
         VIEWS_TABLE: !Ref ViewsTable
@@ -156,7 +237,7 @@ Resources:
 
   EventsTable:
     Type: AWS::DynamoDB::Table
-    Condition: OwnsLog
+    Condition: CreatesEventsTable
     DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
@@ -212,6 +293,7 @@ Resources:
             - { AttributeName: _index2pk, KeyType: HASH }
             - { AttributeName: _index2sk, KeyType: RANGE }
           Projection: { ProjectionType: ALL }
+      StreamSpecification: !If [Mirrors, { StreamViewType: NEW_IMAGE }, !Ref AWS::NoValue]
       SSESpecification: !If
         - HasViewsKey
         - { SSEEnabled: true, SSEType: KMS, KMSMasterKeyId: !Ref ViewsKmsKeyArn }
@@ -380,10 +462,18 @@ Resources:
       Description: Checks the build and prepares the log when the stack is created or updated
       CodeUri: functions/setup
       Role: !GetAtt SetupRole.Arn
+      VpcConfig: !If
+        - HasVpc
+        - { SubnetIds: !Split [",", !Ref DatabaseSubnetIds], SecurityGroupIds: !Split [",", !Ref DatabaseSecurityGroupIds] }
+        - !Ref AWS::NoValue
       Environment:
         Variables:
           EVENTS_FIFO_TOPIC_ARN: !If [PublishesInOrder, !Ref EventsFifoTopic, !Ref AWS::NoValue]
           APPLICATION_APPENDS: "true"
+          SETUP_RELAY: !If [LogsToDatabase, "true", !Ref AWS::NoValue]
+          MIRROR_DATABASE_URL: !If [Mirrors, !Ref MirrorDatabaseUrl, !Ref AWS::NoValue]
+          MIRROR_DATABASE_SECRET: !If [Mirrors, !Ref MirrorDatabaseSecret, !Ref AWS::NoValue]
+          MIRROR_DATABASE_ROOTS_SECRET: !If [MirrorHasRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]
       AutoPublishAlias: current
 
   Setup:
@@ -393,13 +483,16 @@ Resources:
       ServiceTimeout: 300 # A function that cannot even start would otherwise cost an hour.
       # CloudFormation calls the function again only when one of these changes.
       CodeVersion: !Ref SetupFunction.Version
-      EventsTable: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable]
+      EventsTable: !If [LogsToTable, !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable], !Ref AWS::NoValue]
+      EventsDatabaseUrl: !If [LogsToDatabase, !Ref EventsDatabaseUrl, !Ref AWS::NoValue]
+      MirrorDatabaseUrl: !If [Mirrors, !Ref MirrorDatabaseUrl, !Ref AWS::NoValue]
       ViewsTable: !Ref ViewsTable
       PublishInOrder: !Ref PublishInOrder
       ApplicationAppends: "true"
 
   PublisherFunction:
     Type: AWS::Serverless::Function
+    Condition: LogsToTable
     Metadata: { BuildMethod: rust-cargolambda }
     DependsOn: Setup
     Properties:
@@ -407,11 +500,56 @@ Resources:
       CodeUri: functions/publisher
       MemorySize: !Ref PublisherMemorySize
       Role: !GetAtt PublisherRole.Arn
+      VpcConfig: !Ref AWS::NoValue
       Environment:
         Variables:
           EVENTS_TOPIC_ARN: !Ref EventsTopic
           EVENTS_FIFO_TOPIC_ARN: !If [PublishesInOrder, !Ref EventsFifoTopic, !Ref AWS::NoValue]
           EVENTS_TOPIC_MAX_BYTES: "1048576"
+          DEAD_LETTER_QUEUE_URL: !Ref DeadLetterQueue
+
+  # It takes the publisher's place. Each run outlasts the minute to the next, so one is always listening.
+  RelayFunction:
+    Type: AWS::Serverless::Function
+    Condition: LogsToDatabase
+    Metadata: { BuildMethod: rust-cargolambda }
+    DependsOn: [Setup, SubscriberSubscription, ProjectorSubscription]
+    Properties:
+      Description: Publishes the events of a PostgreSQL log as envelopes
+      CodeUri: functions/relay
+      MemorySize: !Ref PublisherMemorySize
+      Timeout: 70
+      Role: !GetAtt RelayRole.Arn
+      Environment:
+        Variables:
+          EVENTS_TOPIC_ARN: !Ref EventsTopic
+          EVENTS_FIFO_TOPIC_ARN: !If [PublishesInOrder, !Ref EventsFifoTopic, !Ref AWS::NoValue]
+          EVENTS_TOPIC_MAX_BYTES: "1048576"
+          DEAD_LETTER_QUEUE_URL: !Ref DeadLetterQueue
+      EventInvokeConfig: { MaximumRetryAttempts: 0, MaximumEventAgeInSeconds: 60 }
+      Events:
+        Tick:
+          Type: Schedule
+          Properties: { Schedule: rate(1 minute) }
+
+  MirrorFunction:
+    Type: AWS::Serverless::Function
+    Condition: Mirrors
+    Metadata: { BuildMethod: rust-cargolambda }
+    DependsOn: Setup
+    Properties:
+      Description: Copies rows from the views table to PostgreSQL
+      CodeUri: functions/mirror
+      Role: !GetAtt MirrorRole.Arn
+      VpcConfig: !If
+        - HasVpc
+        - { SubnetIds: !Split [",", !Ref DatabaseSubnetIds], SecurityGroupIds: !Split [",", !Ref DatabaseSecurityGroupIds] }
+        - !Ref AWS::NoValue
+      Environment:
+        Variables:
+          MIRROR_DATABASE_URL: !If [Mirrors, !Ref MirrorDatabaseUrl, !Ref AWS::NoValue]
+          MIRROR_DATABASE_SECRET: !If [Mirrors, !Ref MirrorDatabaseSecret, !Ref AWS::NoValue]
+          MIRROR_DATABASE_ROOTS_SECRET: !If [MirrorHasRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]
           DEAD_LETTER_QUEUE_URL: !Ref DeadLetterQueue
 
   ProjectorFunction:
@@ -539,6 +677,7 @@ Resources:
 
   PublisherMapping:
     Type: AWS::Lambda::EventSourceMapping
+    Condition: LogsToTable
     # A topic keeps nothing for a later subscription. DependsOn takes no condition, but a
     # reference in the metadata has the same effect.
     DependsOn: SubscriberSubscription
@@ -608,6 +747,24 @@ Resources:
       MaximumBatchingWindowInSeconds: 1
       FunctionResponseTypes: [ReportBatchItemFailures]
 
+  MirrorMapping:
+    Type: AWS::Lambda::EventSourceMapping
+    Condition: Mirrors
+    Properties:
+      FunctionName: !Ref MirrorFunction
+      EventSourceArn: !GetAtt ViewsTable.StreamArn
+      StartingPosition: TRIM_HORIZON
+      BatchSize: 1000
+      FunctionResponseTypes: [ReportBatchItemFailures]
+      BisectBatchOnFunctionError: true
+      MaximumRecordAgeInSeconds: 43200
+      MetricsConfig: !If [Monitors, { Metrics: [EventCount] }, !Ref AWS::NoValue]
+      DestinationConfig:
+        OnFailure: { Destination: !GetAtt FailedBatchesBucket.Arn }
+      FilterCriteria:
+        Filters:
+          - Pattern: '{"dynamodb":{"Keys":{"sk":{"S":["row"]}}}}'
+
   # Roles, and the permissions that they share. SAM's own roles would be allowed to read every
   # stream and queue in the account. Setup may write the log's manifest. Only the functions that
   # run processes or take commands may append, and only if the application does.
@@ -622,34 +779,50 @@ Resources:
       ManagedPolicyArns:
         - !Ref WriteLogs
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [HasVpc, !Ref JoinVpc, !Ref AWS::NoValue]
       Policies:
         - PolicyName: prepare-log
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
-              - Effect: Allow
-                Action: [dynamodb:GetItem, dynamodb:Scan]
-                Resource: !If
-                  - OwnsLog
-                  - !GetAtt EventsTable.Arn
-                  - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
-              - Effect: Allow
-                Action: dynamodb:PutItem
-                Resource: !If
-                  - OwnsLog
-                  - !GetAtt EventsTable.Arn
-                  - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
-                Condition:
-                  ForAllValues:StringEquals: { dynamodb:LeadingKeys: ["SYSTEM#FEATURES"] }
+              - !If
+                - LogsToTable
+                - Effect: Allow
+                  Action: [dynamodb:GetItem, dynamodb:Scan]
+                  Resource: !If
+                    - OwnsLog
+                    - !GetAtt EventsTable.Arn
+                    - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+                - Effect: Allow
+                  Action: secretsmanager:GetSecretValue
+                  Resource: [!Ref EventsDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
+              - !If
+                - LogsToTable
+                - Effect: Allow
+                  Action: dynamodb:PutItem
+                  Resource: !If
+                    - OwnsLog
+                    - !GetAtt EventsTable.Arn
+                    - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+                  Condition:
+                    ForAllValues:StringEquals: { dynamodb:LeadingKeys: ["SYSTEM#FEATURES"] }
+                - !Ref AWS::NoValue
               - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:Scan], Resource: !GetAtt ViewsTable.Arn }
               - Effect: Allow
                 Action: dynamodb:PutItem
                 Resource: !GetAtt ViewsTable.Arn
                 Condition:
                   ForAllValues:StringEquals: { dynamodb:LeadingKeys: [catalog] }
+              - !If
+                - Mirrors
+                - Effect: Allow
+                  Action: secretsmanager:GetSecretValue
+                  Resource: [!Ref MirrorDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
+                - !Ref AWS::NoValue
 
   PublisherRole:
     Type: AWS::IAM::Role
+    Condition: LogsToTable
     Properties:
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
@@ -676,6 +849,66 @@ Resources:
                   - !GetAtt EventsTable.Arn
                   - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
 
+  RelayRole:
+    Type: AWS::IAM::Role
+    Condition: LogsToDatabase
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
+      ManagedPolicyArns:
+        - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [HasVpc, !Ref JoinVpc, !Ref AWS::NoValue]
+        - !Ref SendDeadLetters
+        - !If [PublishesInOrder, !Ref CatchUp, !Ref AWS::NoValue]
+        - !If [PublishesInOrder, !Ref PublishFifo, !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: relay
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - { Effect: Allow, Action: sns:Publish, Resource: !Ref EventsTopic }
+              - Effect: Allow
+                Action: secretsmanager:GetSecretValue
+                Resource: [!Ref EventsDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
+
+  MirrorRole:
+    Type: AWS::IAM::Role
+    Condition: Mirrors
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - { Effect: Allow, Action: sts:AssumeRole, Principal: { Service: lambda.amazonaws.com } }
+      ManagedPolicyArns:
+        - !Ref WriteLogs
+        - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [HasVpc, !Ref JoinVpc, !Ref AWS::NoValue]
+        - !Ref SendDeadLetters
+      Policies:
+        - PolicyName: mirror
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: secretsmanager:GetSecretValue
+                Resource: [!Ref MirrorDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
+              # A record that brings no higher revision is settled by the table.
+              - { Effect: Allow, Action: [dynamodb:GetItem, dynamodb:BatchGetItem], Resource: !GetAtt ViewsTable.Arn }
+              - Effect: Allow
+                Action: [dynamodb:DescribeStream, dynamodb:GetRecords, dynamodb:GetShardIterator]
+                Resource: !GetAtt ViewsTable.StreamArn
+              # This action cannot be limited to a resource.
+              - { Effect: Allow, Action: dynamodb:ListStreams, Resource: "*" }
+              # The bucket's name could pass to another account if it were deleted.
+              - Effect: Allow
+                Action: [s3:PutObject, s3:ListBucket]
+                Resource: [!GetAtt FailedBatchesBucket.Arn, !Sub "${FailedBatchesBucket.Arn}/*"]
+                Condition:
+                  StringEquals: { s3:ResourceAccount: !Ref AWS::AccountId }
+
   ProjectorRole:
     Type: AWS::IAM::Role
     Properties:
@@ -686,6 +919,7 @@ Resources:
       ManagedPolicyArns:
         - !Ref WriteLogs
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [LogIsInVpc, !Ref JoinVpc, !Ref AWS::NoValue]
         - !If [ProjectsFromQueue, !Ref ReadProjectorQueue, !Ref ReadStream]
         - !Ref SendDeadLetters
         - !Ref CatchUp
@@ -702,6 +936,7 @@ Resources:
       ManagedPolicyArns:
         - !Ref WriteLogs
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [LogIsInVpc, !Ref JoinVpc, !Ref AWS::NoValue]
         - !Ref SendDeadLetters
         - !Ref CatchUp
         - !Ref AppendToLog
@@ -724,6 +959,7 @@ Resources:
       ManagedPolicyArns:
         - !Ref WriteLogs
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [LogIsInVpc, !Ref JoinVpc, !Ref AWS::NoValue]
         - !Ref CatchUp
         - !Ref SendEffects
         - !Ref AppendToLog
@@ -739,6 +975,7 @@ Resources:
       ManagedPolicyArns:
         - !Ref WriteLogs
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [LogIsInVpc, !Ref JoinVpc, !Ref AWS::NoValue]
         - !Ref AppendToLog
       Policies:
         - PolicyName: read-rows
@@ -757,18 +994,24 @@ Resources:
       ManagedPolicyArns:
         - !Ref WriteLogs
         - !If [HasAnyKey, !Ref DecryptTables, !Ref AWS::NoValue]
+        - !If [LogIsInVpc, !Ref JoinVpc, !Ref AWS::NoValue]
         - !Ref CatchUp
       Policies:
         - PolicyName: list-streams
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
-              - Effect: Allow
-                Action: dynamodb:Scan
-                Resource: !If
-                  - OwnsLog
-                  - !GetAtt EventsTable.Arn
-                  - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+              - !If
+                - LogsToTable
+                - Effect: Allow
+                  Action: dynamodb:Scan
+                  Resource: !If
+                    - OwnsLog
+                    - !GetAtt EventsTable.Arn
+                    - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+                - Effect: Allow
+                  Action: secretsmanager:GetSecretValue
+                  Resource: [!Ref EventsDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
 
   BackfillStateMachineRole:
     Type: AWS::IAM::Role
@@ -794,6 +1037,24 @@ Resources:
             Action: [logs:CreateLogStream, logs:PutLogEvents]
             Resource: !GetAtt Logs.Arn
 
+  # Lambda makes the network interfaces in a function's name, and asks for these on every resource.
+  JoinVpc:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: HasVpc
+    Properties:
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - ec2:CreateNetworkInterface
+              - ec2:DescribeNetworkInterfaces
+              - ec2:DescribeSubnets
+              - ec2:DeleteNetworkInterface
+              - ec2:AssignPrivateIpAddresses
+              - ec2:UnassignPrivateIpAddresses
+            Resource: "*"
+
   # DynamoDB decrypts a table's key in the name of each caller, readers of its stream included.
   DecryptTables:
     Type: AWS::IAM::ManagedPolicy
@@ -810,6 +1071,7 @@ Resources:
 
   ReadStream:
     Type: AWS::IAM::ManagedPolicy
+    Condition: LogsToTable
     Properties:
       PolicyDocument:
         Version: "2012-10-17"
@@ -849,12 +1111,17 @@ Resources:
       PolicyDocument:
         Version: "2012-10-17"
         Statement:
-          - Effect: Allow
-            Action: [dynamodb:GetItem, dynamodb:Query]
-            Resource: !If
-              - OwnsLog
-              - !GetAtt EventsTable.Arn
-              - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+          - !If
+            - LogsToTable
+            - Effect: Allow
+              Action: [dynamodb:GetItem, dynamodb:Query]
+              Resource: !If
+                - OwnsLog
+                - !GetAtt EventsTable.Arn
+                - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+            - Effect: Allow
+              Action: secretsmanager:GetSecretValue
+              Resource: [!Ref EventsDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
           - Effect: Allow
             Action:
               - dynamodb:GetItem
@@ -874,12 +1141,17 @@ Resources:
       PolicyDocument:
         Version: "2012-10-17"
         Statement:
-          - Effect: Allow
-            Action: [dynamodb:GetItem, dynamodb:Query, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:ConditionCheckItem]
-            Resource: !If
-              - OwnsLog
-              - !GetAtt EventsTable.Arn
-              - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+          - !If
+            - LogsToTable
+            - Effect: Allow
+              Action: [dynamodb:GetItem, dynamodb:Query, dynamodb:PutItem, dynamodb:UpdateItem, dynamodb:ConditionCheckItem]
+              Resource: !If
+                - OwnsLog
+                - !GetAtt EventsTable.Arn
+                - !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${ExistingEventsTable}
+            - Effect: Allow
+              Action: secretsmanager:GetSecretValue
+              Resource: [!Ref EventsDatabaseSecret, !If [HasDatabaseRoots, !Ref DatabaseRootsSecret, !Ref AWS::NoValue]]
           - !If
             - HasEventsKey
             - { Effect: Allow, Action: kms:Decrypt, Resource: !Ref EventsKmsKeyArn }
@@ -1096,7 +1368,7 @@ Resources:
 
   PublisherIteratorAgeAlarm:
     Type: AWS::CloudWatch::Alarm
-    Condition: Monitors
+    Condition: MonitorsPublisher
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherIteratorAge
       AlarmDescription: The publisher is five minutes behind the stream. Read its log.
@@ -1190,7 +1462,7 @@ Resources:
 
   PublisherErrorsAlarm:
     Type: AWS::CloudWatch::Alarm
-    Condition: Monitors
+    Condition: MonitorsPublisher
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherErrors
       AlarmDescription: Invocations of the publisher keep failing. Read its log.
@@ -1266,7 +1538,7 @@ Resources:
 
   PublisherDroppedRecordsAlarm:
     Type: AWS::CloudWatch::Alarm
-    Condition: Monitors
+    Condition: MonitorsPublisher
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherDroppedRecords
       AlarmDescription: !Sub 'Lambda gave up on stream records. In the application, run: cargo run -- heal FILES_FROM_THE_BUCKET --stack ${AWS::StackName}'
@@ -1302,10 +1574,10 @@ Resources:
 
   PublisherLostRecordsAlarm:
     Type: AWS::CloudWatch::Alarm
-    Condition: Monitors
+    Condition: MonitorsPublisher
     Properties:
       AlarmName: !Sub ${AWS::StackName}-PublisherLostRecords
-      AlarmDescription: !Sub 'Lambda gave up on stream records, and could not keep them. In the application, run: cargo run -- republish --stack ${AWS::StackName}'
+      AlarmDescription: !Sub 'Lambda gave up on stream records, and could not keep them. In the application, run: cargo run -- republish --to topic --since TIME --restart --stack ${AWS::StackName}'
       Namespace: AWS/Lambda
       MetricName: DroppedEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref PublisherMapping }]
@@ -1323,10 +1595,138 @@ Resources:
     Condition: MonitorsProjectorStream
     Properties:
       AlarmName: !Sub ${AWS::StackName}-ProjectorLostRecords
-      AlarmDescription: !Sub 'Lambda gave up on stream records, and could not keep them. In the application, run: cargo run -- backfill --stack ${AWS::StackName}'
+      AlarmDescription: !Sub 'Lambda gave up on stream records, and could not keep them. In the application, run: cargo run -- backfill PROJECTION --restart --stack ${AWS::StackName}'
       Namespace: AWS/Lambda
       MetricName: DroppedEventCount
       Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref ProjectorMapping }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  RelayAgeAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsRelay
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-RelayAge
+      AlarmDescription: !Sub 'An event has waited five minutes for the relay, or the relay does not report. In the application, run: cargo run -- status --stack ${AWS::StackName}'
+      Namespace: foldstream
+      MetricName: RelayAge
+      Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 300
+      TreatMissingData: breaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  RelayDepthAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsRelay
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-RelayDepth
+      AlarmDescription: !Sub 'Over 10,000 events have been waiting for the relay for five minutes. In the application, run: cargo run -- status --stack ${AWS::StackName}'
+      Namespace: foldstream
+      MetricName: RelayDepth
+      Dimensions: [{ Name: Stack, Value: !Ref AWS::StackName }]
+      Statistic: Minimum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 10000
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  RelayErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsRelay
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-RelayErrors
+      AlarmDescription: Invocations of the relay keep failing. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref RelayFunction }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  MirrorIteratorAgeAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsMirror
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-MirrorIteratorAge
+      AlarmDescription: The mirror is five minutes behind the views table. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: IteratorAge
+      Dimensions: [{ Name: FunctionName, Value: !Ref MirrorFunction }]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 300000
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  MirrorErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsMirror
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-MirrorErrors
+      AlarmDescription: Invocations of the mirror keep failing. Read its log.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{ Name: FunctionName, Value: !Ref MirrorFunction }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 3
+      DatapointsToAlarm: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  MirrorDroppedRecordsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsMirror
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-MirrorDroppedRecords
+      AlarmDescription: !Sub 'Lambda gave up on changes of rows. In the application, run: cargo run -- mirror --load --stack ${AWS::StackName}'
+      Namespace: AWS/Lambda
+      MetricName: OnFailureDestinationDeliveredEventCount
+      Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref MirrorMapping }]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+      OKActions: [!Ref AlarmTopic]
+
+  MirrorLostRecordsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Condition: MonitorsMirror
+    Properties:
+      AlarmName: !Sub ${AWS::StackName}-MirrorLostRecords
+      AlarmDescription: !Sub 'Lambda gave up on changes of rows, and could not keep them. In the application, run: cargo run -- mirror --load --stack ${AWS::StackName}'
+      Namespace: AWS/Lambda
+      MetricName: DroppedEventCount
+      Dimensions: [{ Name: EventSourceMappingUUID, Value: !Ref MirrorMapping }]
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 1
@@ -1341,65 +1741,68 @@ Resources:
     Condition: Monitors
     Properties:
       DashboardName: !Sub ${AWS::StackName}-${AWS::Region} # The name is shared by all Regions.
-      DashboardBody: !Sub |
-        {"widgets": [
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Events", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "Published", "Stack", "${AWS::StackName}"],
-              ["foldstream", "Folded", "Stack", "${AWS::StackName}"],
-              ["foldstream", "Rejected", "Stack", "${AWS::StackName}"],
-              ["foldstream", "PassedOver", "Stack", "${AWS::StackName}"],
-              ["foldstream", "OtherKeySpace", "Stack", "${AWS::StackName}"],
-              ["foldstream", "Backfilled", "Stack", "${AWS::StackName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Lag", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "projector"],
-              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "subscriber"],
-              ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "publisher"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Iterator age", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["AWS/Lambda", "IteratorAge", "FunctionName", "${ProjectorFunction}"],
-              ["AWS/Lambda", "IteratorAge", "FunctionName", "${PublisherFunction}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Effects", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "EffectsSent", "Stack", "${AWS::StackName}"],
-              ["foldstream", "EffectsMuted", "Stack", "${AWS::StackName}"],
-              ["foldstream", "TimersFired", "Stack", "${AWS::StackName}"],
-              ["foldstream", "CommandsRejected", "Stack", "${AWS::StackName}"],
-              ["foldstream", "EffectsFailed", "Stack", "${AWS::StackName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Waiting", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "ParkedStreams", "Stack", "${AWS::StackName}"],
-              ["foldstream", "ParkedEffects", "Stack", "${AWS::StackName}"],
-              ["foldstream", "PendingEffects", "Stack", "${AWS::StackName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Oldest effect and timer", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "TimerLateness", "Stack", "${AWS::StackName}"],
-              ["foldstream", "OldestEffectAge", "Stack", "${AWS::StackName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Friction", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["foldstream", "GapFilled", "Stack", "${AWS::StackName}"],
-              ["foldstream", "Conflicts", "Stack", "${AWS::StackName}"],
-              ["foldstream", "HandedBack", "Stack", "${AWS::StackName}"],
-              ["foldstream", "Parked", "Stack", "${AWS::StackName}"],
-              ["foldstream", "Healed", "Stack", "${AWS::StackName}"],
-              ["foldstream", "DeadLettered", "Stack", "${AWS::StackName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Dead letters", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${SubscriberDeadLetterQueue.QueueName}"],
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${EffectsDeadLetterQueue.QueueName}"],
-              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetterQueue.QueueName}"]]}},
-          {"type": "metric", "width": 8, "height": 6, "properties": {
-            "title": "Failed invocations", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
-              ["AWS/Lambda", "Errors", "FunctionName", "${ProjectorFunction}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${SubscriberFunction}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${OutboxFunction}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${BackfillFunction}"],
-              ["AWS/Lambda", "Errors", "FunctionName", "${PublisherFunction}"]]}}
-        ]}
+      DashboardBody: !Sub
+        - |
+          {"widgets": [
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Events", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["foldstream", "Published", "Stack", "${AWS::StackName}"],
+                ["foldstream", "Folded", "Stack", "${AWS::StackName}"],
+                ["foldstream", "Rejected", "Stack", "${AWS::StackName}"],
+                ["foldstream", "PassedOver", "Stack", "${AWS::StackName}"],
+                ["foldstream", "OtherKeySpace", "Stack", "${AWS::StackName}"],
+                ["foldstream", "Backfilled", "Stack", "${AWS::StackName}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Lag", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "projector"],
+                ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "subscriber"],
+                ["foldstream", "Lag", "Stack", "${AWS::StackName}", "Function", "${Duty}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Iterator age", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["AWS/Lambda", "IteratorAge", "FunctionName", "${ProjectorFunction}"],
+                ["AWS/Lambda", "IteratorAge", "FunctionName", "${Publisher}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Effects", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["foldstream", "EffectsSent", "Stack", "${AWS::StackName}"],
+                ["foldstream", "EffectsMuted", "Stack", "${AWS::StackName}"],
+                ["foldstream", "TimersFired", "Stack", "${AWS::StackName}"],
+                ["foldstream", "CommandsRejected", "Stack", "${AWS::StackName}"],
+                ["foldstream", "EffectsFailed", "Stack", "${AWS::StackName}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Waiting", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["foldstream", "ParkedStreams", "Stack", "${AWS::StackName}"],
+                ["foldstream", "ParkedEffects", "Stack", "${AWS::StackName}"],
+                ["foldstream", "PendingEffects", "Stack", "${AWS::StackName}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Oldest effect and timer", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["foldstream", "TimerLateness", "Stack", "${AWS::StackName}"],
+                ["foldstream", "OldestEffectAge", "Stack", "${AWS::StackName}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Friction", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["foldstream", "GapFilled", "Stack", "${AWS::StackName}"],
+                ["foldstream", "Conflicts", "Stack", "${AWS::StackName}"],
+                ["foldstream", "HandedBack", "Stack", "${AWS::StackName}"],
+                ["foldstream", "Parked", "Stack", "${AWS::StackName}"],
+                ["foldstream", "Healed", "Stack", "${AWS::StackName}"],
+                ["foldstream", "DeadLettered", "Stack", "${AWS::StackName}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Dead letters", "stat": "Maximum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${SubscriberDeadLetterQueue.QueueName}"],
+                ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${EffectsDeadLetterQueue.QueueName}"],
+                ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetterQueue.QueueName}"]]}},
+            {"type": "metric", "width": 8, "height": 6, "properties": {
+              "title": "Failed invocations", "stat": "Sum", "period": 60, "region": "${AWS::Region}", "metrics": [
+                ["AWS/Lambda", "Errors", "FunctionName", "${ProjectorFunction}"],
+                ["AWS/Lambda", "Errors", "FunctionName", "${SubscriberFunction}"],
+                ["AWS/Lambda", "Errors", "FunctionName", "${OutboxFunction}"],
+                ["AWS/Lambda", "Errors", "FunctionName", "${BackfillFunction}"],
+                ["AWS/Lambda", "Errors", "FunctionName", "${Publisher}"]]}}
+          ]}
+        - Publisher: !If [LogsToTable, !Ref PublisherFunction, !Ref RelayFunction]
+          Duty: !If [LogsToTable, publisher, relay]
 
 Outputs:
-  EventsTableName: { Value: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable] }
+  EventsTableName: { Condition: LogsToTable, Value: !If [OwnsLog, !Ref EventsTable, !Ref ExistingEventsTable] }
   ViewsTableName: { Value: !Ref ViewsTable }
   EventsTopicArn: { Value: !Ref EventsTopic }
   EventsFifoTopicArn: { Value: !Ref EventsFifoTopic }
@@ -1427,3 +1830,9 @@ Outputs:
   EventsExclusive: { Value: !Ref EventsExclusive }
   LiveFrom: { Condition: HasLiveFrom, Value: !Ref LiveFrom }
   PublishInOrder: { Value: !Ref PublishInOrder }
+  EventsDatabaseUrl: { Condition: LogsToDatabase, Value: !Ref EventsDatabaseUrl }
+  EventsDatabaseSecret: { Condition: LogsToDatabase, Value: !Ref EventsDatabaseSecret }
+  EventsDatabaseRootsSecret: { Condition: LogHasRoots, Value: !Ref DatabaseRootsSecret }
+  MirrorDatabaseUrl: { Condition: Mirrors, Value: !Ref MirrorDatabaseUrl }
+  MirrorDatabaseSecret: { Condition: Mirrors, Value: !Ref MirrorDatabaseSecret }
+  MirrorDatabaseRootsSecret: { Condition: MirrorHasRoots, Value: !Ref DatabaseRootsSecret }

@@ -1,9 +1,31 @@
 //! Arguments that several commands take.
 
 use clap::builder::NonEmptyStringValueParser;
+use foldstream_local::Hosting;
 use foldstream_log::EntityId;
 use foldstream_messaging::EventFilter;
 use foldstream_projection::{Consumer, RowId};
+
+/// Never taken from the variables, which may name a deployed stack's databases.
+#[derive(clap::Args)]
+pub(crate) struct Databases {
+    /// Keep the log in this PostgreSQL database, which the relay then publishes
+    #[arg(long, value_name = "URL")]
+    pub database: Option<String>,
+    /// Mirror rows to this PostgreSQL database
+    #[arg(long, value_name = "URL")]
+    pub mirror_database: Option<String>,
+}
+
+impl Databases {
+    pub fn hosting(&self) -> Hosting {
+        let hosting = self
+            .database
+            .iter()
+            .fold(Hosting::default(), Hosting::database);
+        self.mirror_database.iter().fold(hosting, Hosting::mirror)
+    }
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Types {

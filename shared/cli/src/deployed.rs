@@ -41,7 +41,7 @@ pub(crate) async fn config(sdk: &SdkConfig, name: &str) -> Result<Config> {
     let outputs = outputs.filter_map(|it| it.output_key().zip(it.output_value()));
     let settings = parameters.filter(|(key, _)| PARAMETERS.contains(key));
     let variables = variables(settings.chain(outputs));
-    if !variables.contains_key("EVENTS_TABLE") {
+    if !variables.contains_key("EVENTS_TABLE") && !variables.contains_key("EVENTS_DATABASE_URL") {
         return Err(Error::new(format!(
             "the stack {name:?} ({status}) has no output EventsTableName: is it a foldstream stack?"
         )));

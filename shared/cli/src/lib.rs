@@ -14,6 +14,7 @@ mod arguments;
 mod changes;
 mod commands;
 mod consent;
+mod databases;
 mod deployed;
 mod error;
 mod input;

@@ -18,6 +18,12 @@ use crate::{deployed, output};
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a person to find their second factor.
 const PROMPT_TIMEOUT: Duration = Duration::from_secs(300);
+/// With any of these, even a log in PostgreSQL needs AWS.
+const LOGIN_FROM_AWS: [&str; 3] = [
+    "EVENTS_DATABASE_SECRET",
+    "EVENTS_DATABASE_ROOTS_SECRET",
+    "EVENTS_DATABASE_IAM",
+];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of every command")]
@@ -36,6 +42,7 @@ pub(crate) struct Options {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Uses {
     Log,
+    Views,
     LogAndViews,
 }
 
@@ -49,10 +56,11 @@ impl Options {
         let config = Config::from_env();
         let or_stack = |error| Error::new(format!("{error}. Or name a stack with --stack"));
         // A missing variable is reported before the search for a Region, which can take seconds.
-        let on_dynamodb = matches!(config.log().map_err(or_stack)?, LogLocation::Table(_));
-        if uses == Uses::LogAndViews {
+        let log = (uses != Uses::Views).then(|| config.log()).transpose();
+        let on_dynamodb = matches!(log.map_err(or_stack)?, Some(LogLocation::Table(_)));
+        if uses != Uses::Log {
             config.views_table().map_err(or_stack)?;
-        } else if !on_dynamodb {
+        } else if !on_dynamodb && LOGIN_FROM_AWS.iter().all(|it| config.get(it).is_none()) {
             let unused = SdkConfig::builder().behavior_version(BehaviorVersion::latest());
             return Ok(Wiring::new(config, unused.build()));
         }

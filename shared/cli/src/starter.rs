@@ -167,6 +167,7 @@ fn needs() -> Result<Needs> {
         projector: true,
         backfill: true,
         api: true,
+        relay: true,
         appends: true,
         projector_has_effects: true,
         destinations: vec![Destination::at(&Address::Queue(

@@ -32,6 +32,8 @@ const STACK_BYTES: usize = 16 * 1024 * 1024;
 pub struct Hosting {
     port: u16,
     file: Option<PathBuf>,
+    #[cfg(feature = "stack")]
+    pub(crate) databases: crate::stack::Databases,
 }
 
 impl Hosting {

@@ -62,4 +62,10 @@ pub fn application() -> Application {
         .destination(open_invoices::EARN_POINTS, open_invoices::earn_points())
         .serve_commands::<Invoice>()
         .serve_rows("open-invoices")
+        .mirror("open-orders")
+        .mirror("order-balance")
+        .mirror("parcel-position")
+        .mirror("open-invoices")
+        .mirror("customers")
+        .mirror("product-sales")
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 use crate::arguments;
 use crate::consent::Consent;
 use crate::error::Result;
-use crate::options::Options;
+use crate::options::{Options, Uses};
 use crate::output::count;
 use crate::progress::Progress;
 
@@ -25,7 +25,8 @@ pub(super) struct Command {
 impl Command {
     pub async fn run(self, options: &Options, application: Application) -> Result<()> {
         let (version, dry_run) = (&self.version, self.consent.dry_run);
-        let engine = options.engine(application).await?;
+        let wiring = options.connect(Uses::LogAndViews).await?;
+        let engine = wiring.engine(application).await?;
         let mut remains = {
             let _progress = Progress::start("Counting");
             engine.check_drop(version).await?
@@ -43,6 +44,9 @@ impl Command {
                 ))
             };
             remains = engine.drop_version(version, &show).await?;
+        }
+        if !dry_run {
+            super::mirror::forget(&wiring, engine.application(), version).await;
         }
         let verb = if dry_run { "Would delete" } else { "Deleted" };
         let text = match remains.items {

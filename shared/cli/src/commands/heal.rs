@@ -121,9 +121,17 @@ async fn read(
     })?;
     let batch =
         Batch::parse(&failed.payload).map_err(|why| Error::new(format!("{name}: {why}")))?;
-    // The function's name begins with the stack's, which could hold either word.
+    // The function's name begins with the stack's, which could hold any of these words.
     let function = failed.function.to_lowercase();
-    let is_projectors = function.rfind("projector") > function.rfind("publisher");
+    let [projector, publisher, mirror] =
+        ["projector", "publisher", "mirror"].map(|it| function.rfind(it));
+    if mirror > projector.max(publisher) {
+        faults.push(format!(
+            "{name} is a batch of the mirror's: run `mirror --load`, and then delete it"
+        ));
+        return Ok(());
+    }
+    let is_projectors = projector > publisher;
     let table = wiring
         .key_space()?
         .map(|it| DynamoLog::in_space(aws_sdk_dynamodb::Client::new(wiring.sdk()), it));

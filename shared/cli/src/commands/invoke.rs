@@ -7,6 +7,7 @@ use foldstream_log::{Commit, EventLog};
 use foldstream_projection::Application;
 use serde_json::json;
 
+use crate::arguments::Databases;
 use crate::error::{Error, Result};
 use crate::input::failed_batch::FailedBatch;
 use crate::input::json::Values;
@@ -24,7 +25,7 @@ const EXAMPLES: &str = "Examples:
 /// Run one function on one Lambda event, on this machine
 ///
 /// Starts empty tables, topics and queues inside this process, calls the function once, and shows
-/// its response and what it wrote and sent. Nothing is kept.
+/// its response and what it wrote and sent. Nothing is kept, except in a database that you name.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Command {
@@ -36,6 +37,8 @@ pub(super) struct Command {
     /// An event file to put in the log first, from which the function can fill gaps
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    #[command(flatten)]
+    databases: Databases,
     /// Print everything uncut, as JSON Lines
     #[arg(long)]
     json: bool,
@@ -66,9 +69,23 @@ impl Command {
             Some(failed) => failed.payload,
             None => only_value(&input.text).map_err(|fault| fault.in_file(&input.name))?,
         };
-        let stack = match (self.function, &self.log) {
-            (Function::Setup, None) => Stack::before_setup(application).await?,
-            _ => Stack::start(application).await?,
+        let Databases {
+            database,
+            mirror_database,
+        } = &self.databases;
+        let stack = match (self.function, &self.log, database, mirror_database) {
+            (Function::Relay, _, None, _) => {
+                return Err(Error::new(
+                    "the relay needs a log in PostgreSQL: give --database URL",
+                ));
+            }
+            (Function::Mirror, _, _, None) => {
+                return Err(Error::new(
+                    "the mirror needs a PostgreSQL database: give --mirror-database URL",
+                ));
+            }
+            (Function::Setup, None, None, None) => Stack::before_setup(application).await?,
+            _ => Stack::start_on(application, &self.databases.hosting()).await?,
         };
         if let Some(file) = &self.log {
             let input = Input::read(file)?;

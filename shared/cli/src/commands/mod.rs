@@ -14,6 +14,7 @@ mod explain;
 mod get;
 mod heal;
 mod invoke;
+mod mirror;
 mod new;
 mod parked;
 mod plan;
@@ -44,6 +45,7 @@ new, demo, dev, clock, event, invoke and template need no account. The other com
   EVENTS_TABLE         the event log's DynamoDB table, or
   EVENTS_DATABASE_URL  the event log's PostgreSQL database
   VIEWS_TABLE          the table of rows and checkpoints
+  MIRROR_DATABASE_URL  the PostgreSQL database that rows are mirrored to, if any
   LIVE_FROM            the stack's value, if it has one
 and the usual AWS variables and profiles, AWS_ENDPOINT_URL included.";
 
@@ -87,6 +89,7 @@ enum Command {
     Rewind(rewind::Command),
     Erase(erase::Command),
     Rekey(rekey::Command),
+    Mirror(mirror::Command),
     Completions(completions::Command),
 }
 
@@ -175,6 +178,9 @@ impl Arguments {
                 unlogged(journal, command.run(options, cli.application)).await
             }
             Command::Rekey(command) => unlogged(journal, command.run(options)).await,
+            Command::Mirror(command) => {
+                unlogged(journal, command.run(options, &cli.application)).await
+            }
         }
     }
 }

@@ -9,8 +9,9 @@ use foldstream_projection::{
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use crate::databases::{self, Health, Reading};
 use crate::error::{Error, Result};
-use crate::options::Options;
+use crate::options::{Options, Uses};
 use crate::output::{self, count};
 use crate::progress::Progress;
 use crate::sample::Sample;
@@ -32,6 +33,7 @@ const MAX_TIMERS: usize = 100_000;
 /// Behind is work that is still to do: events not yet folded, effects not yet sent, late timers, a
 /// running backfill or one that a deploy calls for. Stuck is work that waits for you: parked streams,
 /// parked effects, timers that cannot fire, a backfill that stopped, a log that has gone back.
+/// With PostgreSQL, it also shows the relay's queue and the mirror's views.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  foldstream status --stack shop")]
 pub(super) struct Command {
@@ -62,7 +64,8 @@ struct Standing {
 
 impl Command {
     pub async fn run(self, options: &Options, application: Application) -> Result<()> {
-        let engine = options.engine(application).await?;
+        let wiring = options.connect(Uses::LogAndViews).await?;
+        let engine = wiring.engine(application).await?;
         let mut survey = Survey::default();
         let mut standings = held_up(&engine, &mut survey).await?;
         let progress = Progress::start("Probing streams");
@@ -75,6 +78,8 @@ impl Command {
                 .rewound
                 .push(it);
         }
+        let readings =
+            databases::readings(&wiring, engine.application(), options.stack.is_some()).await;
         drop(progress);
 
         let now = engine.now();
@@ -97,16 +102,43 @@ impl Command {
             }
             Ok(())
         });
+        let printed = printed.and_then(|()| {
+            readings
+                .iter()
+                .try_for_each(|it| print_reading(options, it))
+        });
         survey.complete()?;
         let stuck = standings
             .iter()
             .filter(|(_, standing)| standing.state(now) == "stuck");
-        let stuck: Vec<_> = stuck.map(|(consumer, _)| consumer.to_string()).collect();
+        let mut stuck: Vec<_> = stuck.map(|(consumer, _)| consumer.to_string()).collect();
+        stuck.extend(readings.into_iter().filter_map(|it| match it.health {
+            Health::Stuck => Some(it.name),
+            Health::Unknown => Some(format!(
+                "perhaps the {}, which could not be checked",
+                it.name
+            )),
+            _ => None,
+        }));
         if self.check && !stuck.is_empty() {
             return Err(Error::new(format!("stuck: {}", stuck.join(", "))));
         }
         printed
     }
+}
+
+fn print_reading(options: &Options, reading: &Reading) -> Result<()> {
+    let Reading {
+        name,
+        health,
+        detail,
+        ..
+    } = reading;
+    if options.json {
+        return output::line(reading.to_json());
+    }
+    output::line(format_args!("{:6}  {name}", health.word()))?;
+    output::line(format_args!("          {detail}"))
 }
 
 /// A reader who may not scan the views table still gets the rest.

@@ -29,6 +29,9 @@ pub(super) struct Command {
     /// Succeed even if some rows changed too often to be compared
     #[arg(long)]
     allow_busy: bool,
+    /// Compare its SQL mirror with its rows, not its rows with the log
+    #[arg(long, conflicts_with_all = ["sample", "allow_busy"])]
+    mirror: bool,
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -44,6 +47,10 @@ fn share(text: &str) -> Result<f64, &'static str> {
 impl Command {
     pub async fn run(self, options: &Options, application: Application) -> Result<()> {
         let consumer = application.find(&self.projection)?;
+        if self.mirror {
+            let grace = Duration::from_secs(self.grace);
+            return super::mirror::verify(options, &application, &consumer, grace).await;
+        }
         let engine = options.engine(application).await?;
         let mut how = Verification::default();
         (how.sample, how.grace) = (self.sample, Duration::from_secs(self.grace));

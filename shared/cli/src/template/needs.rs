@@ -24,6 +24,10 @@ pub(crate) struct Needs {
     pub subscriber: bool,
     pub backfill: bool,
     pub api: bool,
+    /// Whether it has the option of a log in PostgreSQL.
+    pub relay: bool,
+    /// Whether it has the option of a mirror.
+    pub mirror: bool,
     pub appends: bool,
     pub projector_has_effects: bool,
     pub subscriber_has_effects: bool,
@@ -76,6 +80,8 @@ impl Needs {
             subscriber: has("subscriber", is_fed(Feed::Subscriber))?,
             backfill: has("backfill", application.projections().next().is_some())?,
             api: has("api", application.serves_anything())?,
+            relay: has("relay", matches!(layout, Layout::OneBinary))?,
+            mirror: has("mirror", !application.mirrored_views()?.is_empty())?,
             appends: application.appends().unwrap_or_else(may_append),
             projector_has_effects: application.has_effects(Feed::Projector),
             subscriber_has_effects: application.has_effects(Feed::Subscriber),

@@ -21,6 +21,14 @@ fn references(value: &Value, found: &mut BTreeSet<String>) {
         (Some("Sub"), Node::Plain(text) | Node::Text(text)) => {
             found.extend(text.split("${").skip(1).map(first))
         }
+        (Some("Sub"), Node::List(parts)) => {
+            let (Node::Text(text), Node::Map(own)) = (&parts[0].node, &parts[1].node) else {
+                panic!()
+            };
+            let names = text.split("${").skip(1).map(first);
+            found.extend(names.filter(|name| own.iter().all(|it| it.key != *name)));
+            references(&parts[1], found);
+        }
         (tag, Node::List(items)) => {
             if let (Some("If"), Node::Plain(condition)) =
                 (tag, items.first().map_or(&Node::Empty, |it| &it.node))
@@ -50,7 +58,7 @@ fn whatever_is_needed_the_template_refers_to_what_it_has_and_uses_its_parameters
         Address::Topic("NEWS".into()),
         Address::Bus("S3_BUS_NAME".into()),
     ];
-    for choice in 0..64 {
+    for choice in 0..256 {
         let bit = |place: u8| choice >> place & 1 == 1;
         let needs = Needs {
             one_binary: bit(0),
@@ -58,6 +66,8 @@ fn whatever_is_needed_the_template_refers_to_what_it_has_and_uses_its_parameters
             subscriber: bit(2),
             backfill: bit(1) || bit(2),
             api: bit(3),
+            relay: bit(6),
+            mirror: bit(7),
             appends: bit(4),
             projector_has_effects: bit(1),
             subscriber_has_effects: bit(2),
@@ -91,11 +101,14 @@ fn whatever_is_needed_the_template_refers_to_what_it_has_and_uses_its_parameters
         assert_eq!(slots_in(&text), choice % 3);
 
         let dashboard = ["Resources", "Dashboard", "Properties", "DashboardBody"];
-        let Node::Text(body) = &dashboard
+        let Node::List(parts) = &dashboard
             .iter()
             .fold(&template, |it, key| it.get(key).unwrap())
             .node
         else {
+            panic!()
+        };
+        let Node::Text(body) = &parts[0].node else {
             panic!()
         };
         body.parse::<serde_json::Value>().unwrap();

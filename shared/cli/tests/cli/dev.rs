@@ -270,3 +270,29 @@ fn people_see_times_and_changes_and_only_what_they_ask_for() {
     run(&Variables::new(), &["dev", "--projection", "orders"], "")
         .fails_with("there is no projection");
 }
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
+async fn on_postgres_a_day_ends_as_the_demo_does_and_is_mirrored() {
+    let expected = outcome(&run(&Variables::new(), &["demo", "--json"], "").json_lines());
+    let (url, _) = crate::new_database().await;
+    let mut dev = Dev::start(&[
+        "--database",
+        &url,
+        "--mirror-database",
+        &url,
+        "--chaos",
+        "--seed",
+        "7",
+    ]);
+    dev.append(std::fs::read(sample("shop-day.jsonl")).unwrap());
+    dev.wait_until(|seen| outcome(seen) == expected);
+    assert_eq!(
+        of("event", &dev.seen).len(),
+        of("envelope", &dev.seen).len()
+    );
+    for projection in ["order-balance", "product-sales"] {
+        let verify = ["verify", projection, "--mirror", "--grace", "120", "--json"];
+        assert_ne!(run(&dev.variables, &verify, "").json_lines()[0]["rows"], 0);
+    }
+}

@@ -60,7 +60,12 @@ fn no_sample_event_is_left_out_of_that_test() {
         .flatten()
         .map(|entry| entry.unwrap().path())
         .collect();
-    assert_eq!(files, SAMPLES.map(|(name, _)| sample(name).into()).into());
+    // These two need a database, and are run beside the other commands that do.
+    let names = SAMPLES
+        .iter()
+        .map(|(name, _)| *name)
+        .chain(["relay/schedule.json", "mirror/row-changed.json"]);
+    assert_eq!(files, names.map(|name| sample(name).into()).collect());
 }
 
 #[test]

@@ -115,20 +115,7 @@ async fn the_log_commands_work_on_dynamodb() {
 #[tokio::test]
 #[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
 async fn the_log_commands_and_backfill_work_on_postgres() {
-    let server = std::env::var("FOLDSTREAM_TEST_DATABASE_URL").unwrap();
-    let (client, connection) = tokio_postgres::connect(&server, tokio_postgres::NoTls)
-        .await
-        .unwrap();
-    tokio::spawn(connection);
-    let name = format!("foldstream_cli_{}", fastrand::u64(..));
-    client
-        .batch_execute(&format!("CREATE DATABASE {name}"))
-        .await
-        .unwrap();
-    let url = format!(
-        "{server}{}dbname={name}",
-        if server.contains('?') { '&' } else { '?' }
-    );
+    let (url, _) = crate::new_database().await;
 
     // No AWS setting is needed until rows are written.
     let mut variables = Variables::from([("EVENTS_DATABASE_URL".into(), url)]);
@@ -170,10 +157,6 @@ async fn the_log_commands_and_backfill_work_on_postgres() {
         run(&variables, &["erase", "--list", "--json"], "").json_lines()[0]["finished"],
         true
     );
-    client
-        .batch_execute(&format!("DROP DATABASE {name} WITH (FORCE)"))
-        .await
-        .unwrap();
 }
 
 #[tokio::test]

@@ -108,6 +108,30 @@ fn run_unread(stack: &foldstream_local::Stack, arguments: &[&str]) -> Ran {
     Ran::of(child)
 }
 
+/// The URL of a new database on the tests' server, and a connection to it.
+async fn new_database() -> (String, tokio_postgres::Client) {
+    let connect = async |url: &str| {
+        let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls)
+            .await
+            .unwrap();
+        tokio::spawn(connection);
+        client
+    };
+    let server = std::env::var("FOLDSTREAM_TEST_DATABASE_URL").unwrap();
+    let name = format!("foldstream_cli_{}", fastrand::u64(..));
+    connect(&server)
+        .await
+        .batch_execute(&format!("CREATE DATABASE {name}"))
+        .await
+        .unwrap();
+    let url = format!(
+        "{server}{}dbname={name}",
+        if server.contains('?') { '&' } else { '?' }
+    );
+    let client = connect(&url).await;
+    (url, client)
+}
+
 fn sample(name: &str) -> String {
     let events = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../events");
     events.join(name).to_str().unwrap().to_owned()

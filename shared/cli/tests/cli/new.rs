@@ -47,6 +47,7 @@ fn it_has_three_packages_one_function_binary_and_its_own_name_in_the_sam_files()
         [
             "setup",
             "publisher",
+            "relay",
             "projector",
             "outbox",
             "api",

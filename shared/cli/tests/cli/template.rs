@@ -52,6 +52,8 @@ fn a_released_template_is_replaced_only_on_request_and_keeps_every_name() {
     .for_each(add);
     template(folder, &[]).fails_with("add the package functions/api");
     add("api");
+    template(folder, &[]).fails_with("add the package functions/mirror");
+    add("mirror");
     template(folder, &["--check"]).fails_with("there is no template.yaml");
 
     let released =

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::chaos::{Chaos, Fate};
 use super::http::Listener;
-use super::resources::{SUBSCRIBER_QUEUE, has_table};
+use super::resources::{self, has_table};
 use super::watcher::{Watcher, event_in};
 use super::{Function, Happening, LiveClock, Stack};
 use crate::error::{Doing, Error};
@@ -72,7 +72,7 @@ impl Live {
     ///
     /// If the services cannot start, or the application is not valid.
     pub async fn start(application: Application, hosting: &Hosting) -> Result<Self, Error> {
-        let mut stack = Stack::create(Services::start_on(hosting)?, application).await?;
+        let mut stack = Stack::create(hosting, application).await?;
         for table in [BOOKMARK_TABLE, LiveClock::TABLE] {
             ensure_table(stack.services(), table).await?;
         }
@@ -84,24 +84,29 @@ impl Live {
             .variables
             .insert(LiveClock::VARIABLE.into(), "true".into());
         if let Some(bookmark) = &bookmark {
-            for (_, poller) in &mut stack.streams {
+            // The mirror's stream is another, and the mirror has just been loaded.
+            for (_, poller) in stack
+                .streams
+                .iter_mut()
+                .filter(|(it, _)| *it != Function::Mirror)
+            {
                 poller.position().clone_from(bookmark);
             }
         }
-        let feeds = [
-            Function::Publisher,
-            Function::Projector,
-            Function::Subscriber,
-        ];
-        let feeds = feeds.map(|function| Feed {
+        let relay = stack.databases.log.as_ref().map(|_| Function::Relay);
+        let feeds = relay
+            .into_iter()
+            .chain(stack.streams.iter().map(|(it, _)| *it));
+        let feeds = feeds.chain(stack.queues.iter().map(|(it, _)| *it));
+        let feeds = Vec::from_iter(feeds.map(|function| Feed {
             function,
             chaos: None,
             paused_until: Instant::now(),
-        });
+        }));
         Ok(Self {
             watcher: Watcher::start(&stack).await?,
             stack,
-            feeds: feeds.into(),
+            feeds,
             left_out: Vec::new(),
             next_sweep: Instant::now(),
             bookmark,
@@ -193,7 +198,8 @@ impl Live {
         let services = self.stack.services();
         let moved = !busy && !behind && self.bookmark.as_ref() != Some(&position);
         // Queues are not in the file, so what waits in one has to be published again.
-        if moved && services.queued(SUBSCRIBER_QUEUE).is_empty() {
+        let mut queues = resources::queues(&self.stack.databases).iter();
+        if moved && queues.all(|it| services.queued(it).is_empty()) {
             write_bookmark(services, &position).await?;
             self.bookmark = Some(position);
         }
@@ -213,7 +219,14 @@ impl Feed {
             let response = handlers.call(function, &event.to_string()).await;
             response.map_err(|error| error.cause())
         };
+        if function == Function::Relay {
+            let response = call(json!({})).await;
+            let is_busy = response.as_ref().is_ok_and(|it| it["finished"] != 0);
+            self.pause_after(failure(response), found);
+            return Ok(is_busy);
+        }
         let stream = stack.streams.iter_mut().find(|(fed, _)| *fed == function);
+        let queue = stack.queues.iter_mut().find(|(fed, _)| *fed == function);
         let wanted = self.chaos.as_ref().is_none_or(Chaos::has_room);
         let receive = async |event: Value| match &mut self.chaos {
             Some(chaos) => {
@@ -222,10 +235,10 @@ impl Feed {
             }
             None => call(event).await,
         };
-        let polled = match stream {
-            _ if !wanted => None,
-            Some((_, poller)) => poller.poll(receive).await?,
-            None => stack.queue.poll(receive).await?,
+        let polled = match (stream, queue) {
+            (Some((_, poller)), _) if wanted => poller.poll(receive).await?,
+            (_, Some((_, poller))) if wanted => poller.poll(receive).await?,
+            _ => None,
         };
         let failure = match (&mut self.chaos, polled) {
             (None, None) => return Ok(false),
@@ -255,11 +268,15 @@ impl Feed {
                 failure
             }
         };
+        self.pause_after(failure, found);
+        Ok(true)
+    }
+
+    fn pause_after(&mut self, failure: Option<String>, found: &mut Vec<Happening>) {
         if let Some(reason) = failure {
-            found.push(Happening::Failed(function, reason));
+            found.push(Happening::Failed(self.function, reason));
             self.paused_until = Instant::now() + FAILURE_PAUSE;
         }
-        Ok(true)
     }
 }
 

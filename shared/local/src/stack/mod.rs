@@ -2,6 +2,7 @@
 
 mod chaos;
 mod clock;
+mod databases;
 mod functions;
 mod http;
 mod live;
@@ -23,19 +24,22 @@ use serde_json::Value;
 use crate::broker::arn;
 use crate::error::{Doing, Error};
 use crate::gateway::RESPONSE_PATH;
-use crate::{Accepted, QueuePoller, Services, StreamPoller, lock};
+use crate::{Accepted, Hosting, QueuePoller, Services, StreamPoller, lock};
 use clock::Clock;
 pub use clock::LiveClock;
+pub(crate) use databases::Databases;
 pub use functions::Function;
 use functions::Handlers;
 pub use live::Live;
-use resources::{EVENTS_TABLE, SUBSCRIBER_QUEUE};
+use resources::{EVENTS_TABLE, PROJECTOR_QUEUE, SUBSCRIBER_QUEUE};
 pub use rows::Row;
 pub use watcher::Happening;
 
 /// The mappings' `BatchSize`.
 const STREAM_BATCH: usize = 1_000;
 const QUEUE_BATCH: usize = 100;
+/// The filter of the mirror's mapping.
+const ROWS_ONLY: &str = r#"{"dynamodb":{"Keys":{"sk":{"S":["row"]}}}}"#;
 /// Each round handles all that there is, so only effects that append events for ever get this far.
 const MAX_ROUNDS: usize = 1_000;
 
@@ -68,8 +72,9 @@ pub struct Stack {
     wiring: Wiring,
     engine: Engine,
     handlers: Handlers,
-    streams: [(Function, StreamPoller); 2],
-    queue: QueuePoller,
+    databases: Databases,
+    streams: Vec<(Function, StreamPoller)>,
+    queues: Vec<(Function, QueuePoller)>,
     clock: Clock,
     handled: Arc<Mutex<Vec<Effect>>>,
 }
@@ -81,14 +86,26 @@ impl Stack {
     ///
     /// If the services cannot start, or the application is not valid.
     pub async fn start(application: Application) -> Result<Self, Error> {
-        let stack = Self::before_setup(application).await?;
+        Self::start_on(application, &Hosting::default()).await
+    }
+
+    /// As [`start`](Self::start), on a given port, file or PostgreSQL database.
+    ///
+    /// # Errors
+    ///
+    /// As [`start`](Self::start), or if a database cannot be used.
+    pub async fn start_on(application: Application, hosting: &Hosting) -> Result<Self, Error> {
+        let stack = Self::create(hosting, application).await?;
         stack.prepare().await?;
         Ok(stack)
     }
 
     async fn prepare(&self) -> Result<(), Error> {
-        let prepared = prepare(self.engine.application(), &self.wiring).await;
-        prepared.map(drop).doing("prepare the log")
+        let application = self.engine.application();
+        prepare(application, &self.wiring)
+            .await
+            .doing("prepare the log")?;
+        self.databases.prepare(application, &self.wiring).await
     }
 
     /// As [`start`](Self::start), but the log takes no events until [`Function::Setup`] has run.
@@ -97,12 +114,14 @@ impl Stack {
     ///
     /// As [`start`](Self::start).
     pub async fn before_setup(application: Application) -> Result<Self, Error> {
-        Self::create(Services::start()?, application).await
+        Self::create(&Hosting::default(), application).await
     }
 
-    async fn create(services: Services, application: Application) -> Result<Self, Error> {
+    async fn create(hosting: &Hosting, application: Application) -> Result<Self, Error> {
         let step = "start the functions";
-        let variables = resources::create(&services, &application).await?;
+        let (services, databases) = (Services::start_on(hosting)?, hosting.databases.clone());
+        let mut variables = resources::create(&services, &application, &databases).await?;
+        databases.claim(&mut variables).await?;
         let (clock, handled) = (Clock::default(), Arc::new(Mutex::new(Vec::new())));
         let (time, seen) = (clock.clone(), Arc::clone(&handled));
         let application =
@@ -114,10 +133,26 @@ impl Stack {
             let poller = StreamPoller::new(&services, EVENTS_TABLE)?.filter(&events_only)?;
             Ok::<_, Error>((function, poller.batch_size(STREAM_BATCH).bisect()))
         };
+        let queue = |name| QueuePoller::new(&services, name).batch_size(QUEUE_BATCH);
+        let (mut streams, mut queues) = (Vec::new(), Vec::new());
+        match databases.log {
+            None => streams.extend([mapping(Function::Publisher)?, mapping(Function::Projector)?]),
+            Some(_) => queues.push((Function::Projector, queue(PROJECTOR_QUEUE))),
+        }
+        queues.push((Function::Subscriber, queue(SUBSCRIBER_QUEUE)));
+        if databases.mirror.is_some() {
+            let rows = resources::follow_views(&services)
+                .await?
+                .filter(ROWS_ONLY)?;
+            streams.push((Function::Mirror, rows.batch_size(STREAM_BATCH).bisect()));
+        }
         Ok(Self {
-            streams: [mapping(Function::Publisher)?, mapping(Function::Projector)?],
-            queue: QueuePoller::new(&services, SUBSCRIBER_QUEUE).batch_size(QUEUE_BATCH),
-            handlers: Handlers::new(&application, &wiring).await.doing(step)?,
+            streams,
+            queues,
+            handlers: Handlers::new(&application, &wiring, &databases)
+                .await
+                .doing(step)?,
+            databases,
             engine: wiring.engine(application).await.doing(step)?,
             services,
             variables,
@@ -157,7 +192,8 @@ impl Stack {
 
     /// Calls one function once, and returns its response.
     ///
-    /// `setup` answers the embedded services, whatever `ResponseURL` the payload names.
+    /// `setup` answers the embedded services, whatever `ResponseURL` the payload names. `relay` ends
+    /// as soon as nothing is due.
     ///
     /// # Errors
     ///
@@ -169,6 +205,11 @@ impl Stack {
         let mut request: Value = serde_json::from_str(payload).doing("read the request")?;
         if let Some(url) = request.get_mut("ResponseURL") {
             *url = format!("{}{RESPONSE_PATH}", self.services.endpoint()).into();
+        }
+        if let Some(stack) = request.get_mut("StackId")
+            && (self.databases.log.is_some() || self.databases.mirror.is_some())
+        {
+            *stack = databases::OWNER.into();
         }
         self.handlers.call(function, &request.to_string()).await
     }
@@ -189,6 +230,9 @@ impl Stack {
             };
             let swept = handlers.call(Function::Outbox, "{}").await?;
             let mut busy = swept["effectsSent"] != 0 || swept.get("timersFired").is_some();
+            if self.databases.log.is_some() {
+                busy |= handlers.call(Function::Relay, "{}").await?["finished"] != 0;
+            }
             for (function, poller) in &mut self.streams {
                 let drained = poller
                     .drain(async |event| call(*function, event).await)
@@ -197,10 +241,14 @@ impl Stack {
                     .doing(&format!("feed {}", function.name()))?
                     .is_empty();
             }
-            let drained = self
-                .queue
-                .drain(async |event| call(Function::Subscriber, event).await);
-            let invocations = drained.await?;
+            let mut invocations = Vec::new();
+            for (function, poller) in &mut self.queues {
+                invocations.extend(
+                    poller
+                        .drain(async |event| call(*function, event).await)
+                        .await?,
+                );
+            }
             if invocations
                 .iter()
                 .any(|invocation| !invocation.unfinished.is_empty())
@@ -249,7 +297,7 @@ impl Stack {
     }
 
     /// The records that the functions dead-lettered, and then the messages that the subscriber
-    /// failed too often.
+    /// or a queue-fed projector failed too often.
     pub fn dead_letters(&self) -> Vec<Accepted> {
         let queues = [resources::DEAD_LETTERS, resources::SUBSCRIBER_DEAD_LETTERS];
         queues.map(|queue| self.services.accepted(queue)).concat()

@@ -3,20 +3,23 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use aws_sdk_dynamodb::types::{StreamSpecification, StreamViewType};
 use foldstream_log::DynamoLog;
 use foldstream_projection::store::DynamoViews;
 use foldstream_projection::{Address, Application};
 use serde_json::json;
 
-use crate::Services;
+use super::Databases;
 use crate::broker::arn;
 use crate::error::{Doing, Error};
+use crate::{Services, StreamPoller};
 
 pub(super) const EVENTS_TABLE: &str = "events";
 pub(super) const VIEWS_TABLE: &str = "views";
 pub(super) const TOPIC: &str = "envelopes";
 pub(super) const FIFO_TOPIC: &str = "envelopes.fifo";
 pub(super) const SUBSCRIBER_QUEUE: &str = "subscriber";
+pub(super) const PROJECTOR_QUEUE: &str = "projector";
 pub(super) const SUBSCRIBER_DEAD_LETTERS: &str = "subscriber-dead-letters";
 pub(super) const DEAD_LETTERS: &str = "dead-letters";
 pub(super) const SUBSCRIBER_VISIBILITY: Duration = Duration::from_secs(361);
@@ -29,6 +32,7 @@ const RETENTION: (&str, &str) = ("MessageRetentionPeriod", "1209600");
 pub(super) async fn create(
     services: &Services,
     application: &Application,
+    databases: &Databases,
 ) -> Result<BTreeMap<String, String>, Error> {
     let log = DynamoLog::new(services.dynamodb(), EVENTS_TABLE);
     log.create_table().await.doing("create the events table")?;
@@ -40,13 +44,10 @@ pub(super) async fn create(
     let topic = services.create_topic(TOPIC, &[SIZE])?;
     let visibility = SUBSCRIBER_VISIBILITY.as_secs().to_string();
     let attributes = [("VisibilityTimeout", &*visibility)];
-    redriven_queue(
-        services,
-        SUBSCRIBER_QUEUE,
-        SUBSCRIBER_DEAD_LETTERS,
-        &attributes,
-    )?;
-    services.subscribe(&topic, SUBSCRIBER_QUEUE, &[("RawMessageDelivery", "true")])?;
+    for queue in queues(databases) {
+        redriven_queue(services, queue, SUBSCRIBER_DEAD_LETTERS, &attributes)?;
+        services.subscribe(&topic, queue, &[("RawMessageDelivery", "true")])?;
+    }
 
     let variables = [
         ("EVENTS_TABLE", EVENTS_TABLE.into()),
@@ -74,6 +75,29 @@ pub(super) async fn create(
         variables.entry(name.into()).or_insert_with(|| value.into());
     }
     Ok(variables)
+}
+
+/// Those that the standard topic feeds. They share a dead-letter queue.
+pub(super) fn queues(databases: &Databases) -> &'static [&'static str] {
+    match databases.log {
+        Some(_) => &[SUBSCRIBER_QUEUE, PROJECTOR_QUEUE],
+        None => &[SUBSCRIBER_QUEUE],
+    }
+}
+
+/// Reads the views table's changes from now on. It gets a stream if it has none, with the old images
+/// that the template's lacks.
+pub(super) async fn follow_views(services: &Services) -> Result<StreamPoller, Error> {
+    let step = "watch the views table";
+    if StreamPoller::new(services, VIEWS_TABLE).is_err() {
+        let stream = StreamSpecification::builder()
+            .stream_enabled(true)
+            .stream_view_type(StreamViewType::NewAndOldImages);
+        let update = services.dynamodb().update_table().table_name(VIEWS_TABLE);
+        let update = update.stream_specification(stream.build().doing(step)?);
+        update.send().await.doing(step)?;
+    }
+    StreamPoller::open(services, VIEWS_TABLE, "LATEST")
 }
 
 /// Whether an earlier run left it in the file.

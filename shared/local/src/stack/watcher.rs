@@ -2,24 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use aws_sdk_dynamodb::types::{StreamSpecification, StreamViewType};
 use foldstream_lambda::trigger::{Batch, Content};
 use foldstream_log::Event;
 use foldstream_projection::Effect;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::resources::{self, EVENTS_TABLE, VIEWS_TABLE};
+use super::resources::{self, EVENTS_TABLE};
 use super::{Function, Row, Stack, rows};
 use crate::broker::arn;
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::{Accepted, StreamPoller, lock};
 
 /// Something that happened on a [`Live`](super::Live) stack.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Happening {
-    /// An event was appended.
+    /// An event was appended, or with a log in PostgreSQL, relayed.
     Event(Box<Event>),
     /// The standard topic took an envelope.
     Envelope(Accepted),
@@ -75,20 +74,12 @@ pub(super) struct Watcher {
 }
 
 impl Watcher {
-    /// Watches from now on. For that the views table gets a stream, which it lacks on AWS.
+    /// Watches from now on.
     pub async fn start(stack: &Stack) -> Result<Self, Error> {
-        let (step, services) = ("watch the views table", stack.services());
-        if StreamPoller::new(services, VIEWS_TABLE).is_err() {
-            let stream = StreamSpecification::builder()
-                .stream_enabled(true)
-                .stream_view_type(StreamViewType::NewAndOldImages);
-            let update = services.dynamodb().update_table().table_name(VIEWS_TABLE);
-            let update = update.stream_specification(stream.build().doing(step)?);
-            update.send().await.doing(step)?;
-        }
+        let services = stack.services();
         Ok(Self {
             log: StreamPoller::open(services, EVENTS_TABLE, "LATEST")?,
-            views: StreamPoller::open(services, VIEWS_TABLE, "LATEST")?,
+            views: resources::follow_views(services).await?,
             seen: BTreeMap::new(),
         })
     }
@@ -105,9 +96,17 @@ impl Watcher {
             let accepted = stack.services().accepted_since(place, seen);
             accepted.into_iter().flatten()
         };
-        let mut found: Vec<_> = new(&arn("sns", resources::TOPIC))
-            .map(Happening::Envelope)
-            .collect();
+        let mut found = Vec::new();
+        for envelope in new(&arn("sns", resources::TOPIC)) {
+            // A log in PostgreSQL has no stream to watch.
+            let event = stack
+                .databases
+                .log
+                .as_ref()
+                .and_then(|_| Event::from_envelope(&envelope.body).ok());
+            found.extend(event.map(|it| Happening::Event(it.into())));
+            found.push(Happening::Envelope(envelope));
+        }
         let records = self.views.take_records()?;
         found.extend(
             (0..records.len()).filter_map(|place| change(&records[place], &records[..place])),

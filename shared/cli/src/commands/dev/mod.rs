@@ -14,6 +14,7 @@ use serde_json::json;
 use self::filter::Filter;
 use self::show::Screen;
 use super::invoke::one_of;
+use crate::arguments::Databases;
 use crate::error::{Error, Result};
 use crate::interrupt::interrupted;
 use crate::journal::Journal;
@@ -26,6 +27,7 @@ const EXAMPLES: &str = "Examples:
 
   foldstream dev --file dev.db --chaos
   foldstream dev --stream order-1 --projection open-orders
+  foldstream dev --database postgres://localhost/scratch --mirror-database postgres://localhost/scratch
 
 Version 1 of the AWS CLI ignores AWS_ENDPOINT_URL for sqs: give it --endpoint-url as well.";
 
@@ -34,6 +36,8 @@ const RUNNING: &[Function] = &[
     Function::Projector,
     Function::Subscriber,
     Function::Outbox,
+    Function::Relay,
+    Function::Mirror,
 ];
 
 /// Keep the whole system running on this machine, and show what happens
@@ -64,6 +68,8 @@ pub(super) struct Command {
     /// Do not run this function, so that you can invoke it yourself
     #[arg(long, value_name = "FUNCTION", value_parser = one_of(RUNNING))]
     without: Vec<Function>,
+    #[command(flatten)]
+    databases: Databases,
     #[command(flatten)]
     filter: Filter,
 }
@@ -116,7 +122,7 @@ impl Command {
         let hosting = self
             .file
             .iter()
-            .fold(Hosting::default().port(self.port), Hosting::file);
+            .fold(self.databases.hosting().port(self.port), Hosting::file);
         let live = Live::start(application, &hosting).await.map_err(|error| {
             let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref());
             match cause.map(std::io::Error::kind) {
@@ -177,6 +183,9 @@ impl Command {
                 "The tables are kept in {}. Ctrl-C stops.",
                 file.display()
             )),
+            None if self.databases.database.is_some() => output::line(
+                "Only the log is kept, and `backfill` folds its earlier events. Ctrl-C stops.",
+            ),
             None => output::line("Nothing is kept. Ctrl-C stops."),
         }
     }

@@ -11,6 +11,7 @@ use foldstream_lambda::Config;
 use foldstream_projection::Application;
 use serde_json::json;
 
+use crate::databases::{self, Health, Reading};
 use crate::deployed::why;
 use crate::error::{Error, Result};
 use crate::options::{Options, Uses};
@@ -19,8 +20,8 @@ use crate::output::count;
 /// Check the tables, the log and the destinations, changing nothing
 ///
 /// Looks at key schemas, the stream and its readers, the manifest, stream heads, retained and
-/// compacted types, the deployed versions, checkpoints, erasures, and whether each destination exists. It
-/// fails if it finds a problem. What it is not allowed to see is reported as unchecked.
+/// compacted types, the deployed versions, checkpoints, erasures, the relay's queue, the mirror's
+/// views, and whether each destination exists. It fails if it finds a problem. What it is not allowed to see is reported as unchecked.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  foldstream doctor --stack shop\n  EVENTS_TABLE=existing-log foldstream doctor --all"
@@ -71,6 +72,22 @@ fn unchecked(name: &str, cause: impl Display) -> Check {
     Verdict::Unchecked.on(name, format_args!("could not check: {cause}"))
 }
 
+fn judged(
+    Reading {
+        name,
+        health,
+        detail,
+        ..
+    }: Reading,
+) -> Check {
+    match health {
+        Health::Ok => Verdict::Ok.on(&name, detail),
+        Health::Behind | Health::Off => Verdict::Warning.on(&name, detail),
+        Health::Stuck => Verdict::Problem.on(&name, detail),
+        Health::Unknown => unchecked(&name, detail),
+    }
+}
+
 /// Only AWS's word that there is no such thing is a problem. A denial or an outage proves nothing.
 fn failed(
     name: &str,
@@ -112,6 +129,8 @@ impl Command {
         checks.extend(exclusive::check(&wiring, limit).await?);
         checks.extend(catalog::check(&wiring, application, limit).await);
         checks.extend(destinations::check(&wiring, application).await);
+        let readings = databases::readings(&wiring, application, options.stack.is_some()).await;
+        checks.extend(readings.into_iter().map(judged));
 
         let width = checks
             .iter()

@@ -25,13 +25,7 @@ pub(super) async fn check(wiring: &Wiring, index_slots: usize) -> Result<Vec<Che
     if let LogLocation::Table(table) = config.log()?
         && let Some(table) = describe(wiring, "events table", &table, LOG_KEYS, &mut checks).await
     {
-        checks.push(stream(&table));
-        if let Some(arn) = table
-            .latest_stream_arn()
-            .filter(|_| view_type(&table).is_some())
-        {
-            checks.push(readers(wiring, arn).await);
-        }
+        checks.extend(followed(wiring, "stream", "events", &table).await);
     }
     let views = config
         .get("VIEWS_TABLE")
@@ -52,6 +46,10 @@ pub(super) async fn check(wiring: &Wiring, index_slots: usize) -> Result<Vec<Che
                     .iter()
                     .filter_map(|wanted| lacking_index(name, &table, *wanted)),
             );
+            // A restored table has no stream, and the mirror would then stand still with no alarm.
+            if name == "views table" && crate::databases::has_mirror(wiring) {
+                checks.extend(followed(wiring, "views stream", "views", &table).await);
+            }
         }
     }
     Ok(checks)
@@ -125,25 +123,36 @@ fn view_type(table: &TableDescription) -> Option<&StreamViewType> {
         .stream_view_type()
 }
 
-fn stream(table: &TableDescription) -> Check {
+/// A table's stream, and who reads it.
+async fn followed(wiring: &Wiring, name: &str, kind: &str, table: &TableDescription) -> Vec<Check> {
+    let mut checks = vec![stream(name, kind, table)];
+    if let Some(arn) = table
+        .latest_stream_arn()
+        .filter(|_| view_type(table).is_some())
+    {
+        checks.push(readers(wiring, &format!("{name} readers"), arn).await);
+    }
+    checks
+}
+
+fn stream(name: &str, kind: &str, table: &TableDescription) -> Check {
     match view_type(table) {
         Some(view @ (StreamViewType::NewImage | StreamViewType::NewAndOldImages)) => {
-            Verdict::Ok.on("stream", format_args!("its view is {view}"))
+            Verdict::Ok.on(name, format_args!("its view is {view}"))
         }
         Some(view) => Verdict::Problem.on(
-            "stream",
+            name,
             format_args!("its view is {view}, which lacks the event; use NEW_IMAGE"),
         ),
         None => Verdict::Problem.on(
-            "stream",
-            "the events table has none; turn it on with NEW_IMAGE",
+            name,
+            format_args!("the {kind} table has none; turn it on with NEW_IMAGE"),
         ),
     }
 }
 
 /// Only Lambda's mappings can be counted. Pipes and other consumers do not register anywhere.
-async fn readers(wiring: &Wiring, stream: &str) -> Check {
-    let name = "stream readers";
+async fn readers(wiring: &Wiring, name: &str, stream: &str) -> Check {
     let mut settings = aws_sdk_lambda::config::Builder::from(wiring.sdk());
     // Older releases of this client do not read their own endpoint variable.
     if let Some(url) = Config::from_env().get("AWS_ENDPOINT_URL_LAMBDA") {

@@ -129,7 +129,7 @@ fn out_of_reach(config: &Config) -> Vec<(&'static str, String)> {
             "within 24 hours, and until then a late delivery can still reach a standard destination",
         ),
     };
-    vec![
+    let mut places = vec![
         (log.0, log.1.into()),
         (
             "point-in-time recovery of the tables",
@@ -152,5 +152,18 @@ fn out_of_reach(config: &Config) -> Vec<(&'static str, String)> {
             "subscribers, and whoever received an effect",
             "when they erase it".into(),
         ),
-    ]
+    ];
+    if let Ok(LogLocation::Database(_)) = config.log() {
+        places.push((
+            "events that were compacted while they waited for the relay",
+            "once it has published them".into(),
+        ));
+    }
+    if config.get("MIRROR_DATABASE_URL").is_some() {
+        places.extend([
+            ("the views table's stream", "within 24 hours".into()),
+            ("the mirror", "once it has the rebuilt rows, as `verify --mirror` shows; its old row versions, WAL and backups as long as you keep them".into()),
+        ]);
+    }
+    places
 }

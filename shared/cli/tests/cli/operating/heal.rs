@@ -33,6 +33,7 @@ async fn a_failed_batch_can_be_invoked_and_its_streams_healed() {
         )
     };
     let [projectors, publishers] = ["Projector", "Publisher"].map(|it| failed_batch(it, &records));
+    with("heal - --yes", &failed_batch("Mirror", &[])).fails_with("run `mirror --load`");
     assert!(
         with("invoke projector -", &projectors)
             .ok()

@@ -7,6 +7,7 @@ mod explain;
 mod heal;
 mod jobs;
 mod parked;
+mod postgres;
 mod reading;
 mod repair;
 mod stack;
