@@ -59,6 +59,13 @@ start_postgres() {
     --options "-h 127.0.0.1 -p $port -k '' -c ssl=on -c fsync=off -c max_connections=300" ||
     fail "PostgreSQL did not start: $(tail "$postgres_data/log")"
   export FOLDSTREAM_TEST_DATABASE_URL=postgres://postgres@127.0.0.1:$port/postgres
+  # For the test of a crash.
+  export FOLDSTREAM_TEST_DATABASE_RESTART=$scratch/restart-postgres
+  {
+    declare -f as_database_owner
+    printf '%q ' as_database_owner "$postgres_bin/pg_ctl" restart --silent --wait --mode immediate \
+      --pgdata "$postgres_data" --log "$postgres_data/log"
+  } >"$FOLDSTREAM_TEST_DATABASE_RESTART"
 }
 
 start_ministack() {

@@ -67,6 +67,18 @@ need_node() {
   pinned node npm_install
 }
 
+need_qemu() {
+  command -v qemu-aarch64 >/dev/null && [[ -f /usr/aarch64-linux-gnu/lib/libgcc_s.so.1 ]] && return
+  command -v apt-get >/dev/null || fail "the arm64 stage needs Debian's or Ubuntu's qemu-user and arm64 libraries"
+  install_system qemu "qemu-user libgcc-s1-arm64-cross" "" ""
+}
+
+# Optimizing it would take longer than it saves.
+need_semver_checks() {
+  CARGO_PROFILE_DEV_DEBUG=false cargo install cargo-semver-checks@0.51.0 --locked --debug \
+    --root "$tools/semver" --target-dir "$scratch/semver-checks"
+}
+
 # Prints the folder of the PostgreSQL server's programs, which is seldom on the path.
 find_postgres() {
   local initdb

@@ -66,7 +66,7 @@ async fn stream_filters_pass_every_event_and_nothing_else() {
         assert!(records.iter().any(|record| record["eventName"] == change));
     }
 
-    for (mapping, _) in mappings_from(&Template::all(), TABLE) {
+    for (mapping, _) in of_logs(&Template::all()) {
         let passed: Vec<_> = records
             .iter()
             .filter(|record| passes(mapping, record))
@@ -91,7 +91,7 @@ fn stream_filters_let_the_functions_report_a_broken_event_or_a_stream_without_im
         }
         record
     };
-    for (mapping, _) in mappings_from(&Template::all(), TABLE) {
+    for (mapping, _) in of_logs(&Template::all()) {
         for only in ["type", "metadata"] {
             let broken = json!({ only: { "S": "{}" } });
             assert!(passes(mapping, &insert("o-1", broken)), "{mapping}");
@@ -155,5 +155,28 @@ async fn with_a_key_prefix_the_stream_filters_pass_no_other() {
                 .count()
         });
         assert_eq!(passed, [4, 0, 0]);
+    }
+}
+
+fn of_logs(templates: &[Template]) -> Vec<(Resource<'_>, Resource<'_>)> {
+    let mut mappings = mappings_from(templates, TABLE);
+    mappings.retain(|(_, table)| table.name != "ViewsTable");
+    mappings
+}
+
+#[test]
+fn the_mirrors_filter_passes_every_change_of_a_row_and_nothing_else() {
+    let stack = Template::written()
+        .with(&crate::variants::MIRRORING)
+        .unwrap();
+    for change in ["INSERT", "MODIFY", "REMOVE"] {
+        for sort in ["row", "outbox", "checkpoint"] {
+            let keys = json!({"pk": {"S": "row#a#1#k"}, "sk": {"S": sort}});
+            let record = json!({"eventName": change, "dynamodb": {"Keys": keys}});
+            assert_eq!(
+                passes(stack.resource("MirrorMapping"), &record),
+                sort == "row"
+            );
+        }
     }
 }

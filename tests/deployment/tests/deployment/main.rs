@@ -4,6 +4,7 @@ mod filters;
 mod monitoring;
 mod on_ministack;
 mod permissions;
+mod postgres;
 mod rehearsal;
 mod roles;
 mod template;

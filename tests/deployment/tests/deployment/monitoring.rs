@@ -6,7 +6,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::rehearsal::{rehearsals, text};
+use crate::rehearsal::{Rehearsal, rehearsal_on_postgres, rehearsals, text};
 use crate::template::{MAPPING, QUEUE, Resource, TABLE, Template, every, one_or_many, root};
 
 const ALARM: &str = "AWS::CloudWatch::Alarm";
@@ -52,9 +52,13 @@ fn drawn(stack: &Template) -> BTreeSet<Metric> {
 
 /// What CloudWatch would extract from the rehearsals' lines, with each metric's highest value.
 async fn written() -> BTreeMap<Metric, u64> {
+    written_in(rehearsals().await)
+}
+
+fn written_in(rehearsals: &[Rehearsal]) -> BTreeMap<Metric, u64> {
     let mut written = BTreeMap::new();
     let string = |value: &Value| value.as_str().unwrap().to_owned();
-    for line in rehearsals().await.iter().flat_map(|done| &done.metrics) {
+    for line in rehearsals.iter().flat_map(|done| &done.metrics) {
         assert!(line["_aws"]["Timestamp"].is_u64(), "{line}");
         for directive in one_or_many(&line["_aws"]["CloudWatchMetrics"]) {
             for names in one_or_many(&directive["Dimensions"]) {
@@ -83,6 +87,20 @@ async fn the_template_names_exactly_the_metrics_that_the_functions_write() {
     let mut named = &watched(&stack) | &drawn(&stack);
     named.retain(|metric| !metric.namespace.starts_with("AWS/"));
     assert_eq!(named, written.keys().cloned().collect());
+}
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
+async fn the_relay_writes_the_metrics_that_its_alarms_and_the_dashboard_name() {
+    let rehearsal = rehearsal_on_postgres().await;
+    let (stack, written) = (
+        &rehearsal.stack,
+        written_in(std::slice::from_ref(rehearsal)),
+    );
+    assert_eq!(written[&watched_by(stack.resource("RelayDepthAlarm"))], 2);
+    assert!(written.contains_key(&watched_by(stack.resource("RelayAgeAlarm"))));
+    let named = &watched(stack) | &drawn(stack);
+    assert_eq!(written.keys().find(|it| !named.contains(it)), None);
 }
 
 #[tokio::test]

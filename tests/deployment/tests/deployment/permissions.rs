@@ -109,7 +109,8 @@ fn functions_are_allowed_named_actions_on_named_resources() {
         for (action, resource) in grants(function) {
             assert!(!action.contains('*'), "{function}: {action}");
             assert!(
-                resource != "*" || action == "dynamodb:ListStreams",
+                // Neither can be limited to a resource. Which functions have the second is tested with the VPC.
+                resource != "*" || action == "dynamodb:ListStreams" || action.starts_with("ec2:"),
                 "{function}: {action}"
             );
         }

@@ -6,16 +6,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aws_sdk_dynamodb::types::AttributeValue;
-use foldstream_lambda::{Api, Backfill, Config, Outbox, Projector, Publisher, Wiring, prepare};
+use foldstream_lambda::{
+    Api, Backfill, Config, Mirror, Outbox, Projector, Publisher, Relay, Wiring, prepare,
+};
 use foldstream_local::{Fault, Request, Service, Services, StreamPoller, When};
-use foldstream_log::{Append, DynamoLog, EventLog, NewEvent};
+use foldstream_log::{Append, DynamoLog, EventLog, NewEvent, PostgresLog, PostgresOptions};
 use foldstream_projection::{Application, Feed, RetryPolicy, Settings, store::DynamoViews};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use crate::template::{QUEUE, TOPIC, Template};
-use crate::variants::{ADOPTING, substitute};
+use crate::template::{QUEUE, TOPIC, Template, one_or_many};
+use crate::variants::{ADOPTING, MIRRORING, RELAYING, substitute};
 
 const ACCOUNT: &str = "us-east-1:000000000000";
 const FED: [&str; 3] = ["Publisher", "Projector", "Subscriber"];
@@ -46,9 +48,12 @@ pub fn text(stack: &Template, value: &Value) -> String {
     if let Some(name) = value["Ref"].as_str().or(value["Fn::GetAtt"].as_str()) {
         return named(stack, name);
     }
-    match value["Fn::Sub"].as_str() {
-        Some(pattern) => substitute(pattern, |name| named(stack, name)),
-        None => value.as_str().map_or_else(|| value.to_string(), Into::into),
+    match one_or_many(&value["Fn::Sub"]) {
+        [pattern, own @ ..] => substitute(pattern.as_str().unwrap(), |name| {
+            let given = own.iter().find_map(|it| it.get(name));
+            given.map_or_else(|| named(stack, name), |it| text(stack, it))
+        }),
+        [] => value.as_str().map_or_else(|| value.to_string(), Into::into),
     }
 }
 
@@ -106,7 +111,10 @@ struct Stage {
 impl Stage {
     async fn new(stack: Template) -> Self {
         let services = Services::start().unwrap();
-        let table = named(&stack, stack.log());
+        let table = match stack.relays() {
+            true => "unused".into(),
+            false => named(&stack, stack.log()),
+        };
         let log = DynamoLog::new(services.dynamodb(), &table);
         log.create_table().await.unwrap();
         let views = DynamoViews::new(services.dynamodb(), "ViewsTable");
@@ -138,6 +146,8 @@ impl Stage {
             .into_iter()
             .filter_map(|from| from["Environment"]["Variables"].as_object())
             .flatten()
+            // The embedded services keep no secrets, and the tests' server asks for no password.
+            .filter(|(name, _)| !name.ends_with("_SECRET"))
             .map(|(name, value)| (name, text(&self.stack, value)));
         let metrics = self.metrics.clone();
         let wiring = &Wiring::new(Config::from_pairs(variables), self.services.sdk_config())
@@ -151,6 +161,19 @@ impl Stage {
             "Publisher" => {
                 let publisher = Publisher::new(shop, wiring).await.unwrap();
                 json!(publisher.handle(payload, end).await.ok())
+            }
+            "Relay" => {
+                let relay = Relay::new(shop, wiring).await.unwrap();
+                json!(
+                    relay
+                        .handle(payload, Instant::now() + Duration::from_secs(8))
+                        .await
+                        .unwrap()
+                )
+            }
+            "Mirror" => {
+                let mirror = Mirror::new(shop, wiring).await.unwrap();
+                json!(mirror.handle(payload, end).await.unwrap())
             }
             "Outbox" => {
                 let outbox = Outbox::new(shop, wiring).await.unwrap();
@@ -176,6 +199,15 @@ impl Stage {
         let requests = self.requests.entry(name).or_default();
         requests.extend(self.services.recorded());
         response
+    }
+
+    fn end(self) -> Rehearsal {
+        let metrics = self.metrics.lock().unwrap().clone();
+        Rehearsal {
+            stack: self.stack,
+            requests: self.requests,
+            metrics,
+        }
     }
 
     async fn deliver(&mut self, records: &[Value]) {
@@ -375,10 +407,38 @@ async fn rehearse(stack: Template) -> Rehearsal {
     stage.a_command_that_is_rejected().await;
     stage.outages().await;
     stage.streams_that_were_never_delivered().await;
-    let metrics = stage.metrics.lock().unwrap().clone();
-    Rehearsal {
-        stack: stage.stack,
-        requests: stage.requests,
-        metrics,
-    }
+    stage.end()
+}
+
+/// Of setup, the relay and the mirror alone.
+pub async fn rehearsal_on_postgres() -> &'static Rehearsal {
+    static DONE: OnceCell<Rehearsal> = OnceCell::const_new();
+    DONE.get_or_init(async || {
+        let server = std::env::var("FOLDSTREAM_TEST_DATABASE_URL").unwrap();
+        let name = format!("rehearsal_{}", std::process::id());
+        let admin = PostgresOptions::new(&server).open().await.unwrap();
+        admin.query(&format!("CREATE DATABASE {name}"), &[]).await.unwrap();
+        let url = format!("{server}{}dbname={name}", if server.contains('?') { '&' } else { '?' });
+        let urls = [("EventsDatabaseUrl", &*url), ("MirrorDatabaseUrl", &*url)];
+        let stack = Template::written().with(&[&RELAYING[..], &MIRRORING, &urls].concat());
+
+        let mut stage = Stage::new(stack.unwrap()).await;
+        stage.invoke("Setup", Value::Null).await;
+        let log = PostgresLog::connect(&url).await.unwrap();
+        log.append(Append::new("o", "order").event(NewEvent::new("order:placed", "{}"))).await.unwrap();
+        let lost = "INSERT INTO evt_events__evt_fs_relay VALUES ('never-there', 1)";
+        PostgresOptions::new(&url).open().await.unwrap().query(lost, &[]).await.unwrap();
+        assert_eq!(stage.invoke("Relay", json!({})).await["finished"], 2);
+
+        let removal = |key: &str, sort| {
+            let keys = json!({"pk": {"S": format!("row#open-orders#1#{key}")}, "sk": sort});
+            json!({"eventSource": "aws:dynamodb", "eventName": "REMOVE", "dynamodb": {"Keys": keys, "SequenceNumber": key}})
+        };
+        let row = || json!({"S": "row"});
+        for records in [vec![removal("1", row())], vec![removal("2", row()), removal("3", row()), removal("4", json!({"N": "1"}))]] {
+            assert_eq!(stage.invoke("Mirror", json!({"Records": records})).await["batchItemFailures"], json!([]));
+        }
+        stage.end()
+    })
+    .await
 }

@@ -6,7 +6,7 @@ use foldstream_local::{Request, Service};
 use serde_json::{Value, json};
 
 use crate::permissions::statements;
-use crate::rehearsal::{Rehearsal, arn, rehearsals, text};
+use crate::rehearsal::{Rehearsal, arn, rehearsal_on_postgres, rehearsals, text};
 use crate::template::{FUNCTION, Template, one_or_many};
 
 /// What Lambda itself does in a function's name. `permissions` checks those against the mappings.
@@ -140,6 +140,24 @@ async fn each_role_allows_every_call_that_its_function_makes() {
     for rehearsal in rehearsals().await {
         let denied = denied(rehearsal, None);
         assert!(denied.is_empty(), "{}: {denied:#?}", rehearsal.stack.label);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
+async fn the_roles_allow_the_calls_of_the_relay_and_the_mirror() {
+    let Rehearsal {
+        stack, requests, ..
+    } = rehearsal_on_postgres().await;
+    for function in ["SetupFunction", "RelayFunction", "MirrorFunction"] {
+        let allowed = permissions(stack, function);
+        assert!(!requests[function].is_empty());
+        for need in requests[function].iter().flat_map(needs) {
+            assert!(
+                allowed.iter().any(|it| it.allows(&need)),
+                "{function}: {need:?}"
+            );
+        }
     }
 }
 

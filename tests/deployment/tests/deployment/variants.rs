@@ -42,6 +42,41 @@ const SIDE_CHOICES: [(&str, &str); 3] = [
     ),
 ];
 
+const SECRET: &str = "arn:aws:secretsmanager:us-east-1:000000000000:secret:db";
+pub const RELAYING: [(&str, &str); 3] = [
+    ("EventsDatabaseUrl", "postgres://db/log"),
+    ("EventsDatabaseSecret", SECRET),
+    ADOPTING[2],
+];
+pub const MIRRORING: [(&str, &str); 2] = [
+    ("MirrorDatabaseUrl", "postgres://db/reports"),
+    ("MirrorDatabaseSecret", SECRET),
+];
+pub const IN_VPC: [(&str, &str); 3] = [
+    ("DatabaseSubnetIds", "subnet-1,subnet-2"),
+    ("DatabaseSecurityGroupIds", "sg-1"),
+    ("DatabaseRootsSecret", SECRET),
+];
+
+/// Either database or both, each with the choices that bear on them.
+fn with_databases() -> Vec<Parameters> {
+    let others: [&[_]; 4] = [
+        &[],
+        &IN_VPC,
+        &[("PublishInOrder", "false"), ("Monitoring", "false")],
+        &[SIDE_CHOICES[2], ("ProjectorFeed", "queue")],
+    ];
+    let databases = [
+        RELAYING.to_vec(),
+        MIRRORING.to_vec(),
+        [&RELAYING[..], &MIRRORING].concat(),
+    ];
+    databases
+        .iter()
+        .flat_map(|it| others.map(|other| [it, other].concat()))
+        .collect()
+}
+
 fn combinations() -> Vec<Parameters> {
     let sides = subsets(SIDE_CHOICES.into_iter())
         .into_iter()
@@ -62,7 +97,10 @@ impl Template {
     pub fn variants() -> Vec<Self> {
         let (written, combinations) = (Self::written(), combinations());
         let variants = combinations.iter().map(|chosen| written.with(chosen));
-        variants.filter_map(Result::ok).collect()
+        let on_postgres = with_databases()
+            .into_iter()
+            .map(|chosen| written.with(&chosen).unwrap());
+        variants.filter_map(Result::ok).chain(on_postgres).collect()
     }
 
     /// Settles the conditions, and leaves references as they are. The error is a rule's.
@@ -97,7 +135,15 @@ impl Template {
         &self.body["Parameters"][name]["Default"]
     }
 
-    /// The name of the resource that is this stack's log.
+    pub fn relays(&self) -> bool {
+        self.parameter("EventsDatabaseUrl") != ""
+    }
+
+    pub fn mirrors(&self) -> bool {
+        self.parameter("MirrorDatabaseUrl") != ""
+    }
+
+    /// The name of the resource that is this stack's log, if that is on DynamoDB.
     pub fn log(&self) -> &'static str {
         match self.parameter(EXISTING_LOG) == "" {
             true => "EventsTable",
@@ -164,7 +210,14 @@ fn names(value: &Value, found: &mut BTreeSet<String>) {
             add(name.as_str().unwrap());
         }
     }
-    substitute(value["Fn::Sub"].as_str().unwrap_or_default(), add);
+    if let [text, own @ ..] = one_or_many(&value["Fn::Sub"]) {
+        substitute(text.as_str().unwrap(), |name| {
+            match own.iter().any(|it| it.get(name).is_some()) {
+                true => String::new(),
+                false => add(name),
+            }
+        });
+    }
     match value {
         Value::Array(items) => items.iter().for_each(|item| names(item, found)),
         Value::Object(members) => members.values().for_each(|member| names(member, found)),
@@ -181,6 +234,7 @@ fn the_variants_cover_every_parameter_that_decides_anything() {
         deciding,
         choices()
             .chain(SIDE_CHOICES)
+            .chain(with_databases().concat())
             .map(|(name, _)| name.into())
             .collect()
     );
@@ -227,15 +281,24 @@ fn no_variant_refers_to_a_resource_that_it_lacks_or_a_parameter_that_is_empty() 
 #[test]
 fn every_function_and_output_names_the_one_log() {
     for stack in Template::variants() {
-        let log = json!({ "Ref": stack.log() });
+        let (log, url) = match stack.relays() {
+            true => (Value::Null, json!({ "Ref": "EventsDatabaseUrl" })),
+            false => (json!({ "Ref": stack.log() }), Value::Null),
+        };
+        assert_eq!(stack.body["Outputs"]["EventsDatabaseUrl"]["Value"], url);
         for function in stack.resources(FUNCTION) {
             let table = function.get("/Environment/Variables/EVENTS_TABLE");
             assert_eq!(*table, log, "{function}");
+            assert_eq!(
+                *function.get("/Environment/Variables/EVENTS_DATABASE_URL"),
+                url,
+                "{function}"
+            );
         }
         assert_eq!(*stack.resource("Setup").get("/EventsTable"), log);
         assert_eq!(stack.body["Outputs"]["EventsTableName"]["Value"], log);
         let creates_a_log = stack.body["Resources"]["EventsTable"].is_object();
-        assert_eq!(creates_a_log, stack.log() == "EventsTable");
+        assert_eq!(creates_a_log, log["Ref"] == "EventsTable");
     }
 }
 
@@ -245,15 +308,16 @@ fn each_function_that_takes_records_has_exactly_one_feed() {
         let feeds: Vec<_> = (stack.resources(MAPPING))
             .map(|mapping| ["/FunctionName", "/EventSourceArn"].map(|to| mapping.follow(to).name))
             .collect();
-        let projector = match stack.parameter("ProjectorFeed") == "queue" {
+        let projector = match stack.parameter("ProjectorFeed") == "queue" || stack.relays() {
             true => "ProjectorQueue",
             false => stack.log(),
         };
-        let expected = [
+        let mut expected = vec![
             ["ProjectorFunction", projector],
-            ["PublisherFunction", stack.log()],
             ["SubscriberFunction", "SubscriberQueue"],
         ];
+        expected.extend((!stack.relays()).then_some(["PublisherFunction", stack.log()]));
+        expected.extend(stack.mirrors().then_some(["MirrorFunction", "ViewsTable"]));
         assert_eq!(BTreeSet::from_iter(&feeds), BTreeSet::from_iter(&expected));
         assert_eq!(feeds.len(), expected.len(), "{}", stack.label);
     }

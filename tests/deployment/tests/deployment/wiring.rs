@@ -218,7 +218,12 @@ fn setup_runs_before_every_other_function_and_again_when_its_code_changes() {
 #[test]
 fn nothing_is_published_before_the_stacks_own_subscriptions_exist() {
     for subscription in every(&Template::variants(), SUBSCRIPTION) {
-        let mapping = subscription.template.resource("PublisherMapping");
+        let mapping = subscription
+            .template
+            .resource(match subscription.template.relays() {
+                true => "RelayFunction",
+                false => "PublisherMapping",
+            });
         let implied = mapping.body["Metadata"]["After"]["Ref"] == subscription.name;
         assert!(
             implied || mapping.depends_on(subscription.name),

@@ -16,9 +16,12 @@ use axum::{
 use serde_json::{Value, json};
 use tokio::{
     net::TcpListener,
+    process::Command,
     sync::{Mutex, mpsc},
     time::timeout,
 };
+
+use crate::world::World;
 
 pub struct LambdaApi {
     pub address: String,
@@ -78,6 +81,30 @@ impl LambdaApi {
             payloads,
             received,
         }
+    }
+
+    /// Starts a function of the shop that takes its invocations from here.
+    pub fn function(&self, name: &str, world: &World) -> Command {
+        self.serving(
+            Command::new(env!("CARGO_BIN_EXE_any-function")),
+            name,
+            world,
+        )
+    }
+
+    /// The same for another program.
+    pub fn serving(&self, mut command: Command, name: &str, world: &World) -> Command {
+        command
+            .env_clear()
+            .env("_HANDLER", name)
+            .envs(world.services.variables())
+            .env("AWS_LAMBDA_RUNTIME_API", &self.address)
+            .env("AWS_LAMBDA_FUNCTION_NAME", name)
+            .env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128")
+            .env("AWS_LAMBDA_FUNCTION_VERSION", "1")
+            .envs(&world.variables)
+            .kill_on_drop(true);
+        command
     }
 
     pub fn enqueue(&self, payload: impl Into<String>) {

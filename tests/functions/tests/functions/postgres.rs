@@ -8,29 +8,13 @@ use foldstream_projection::Feed;
 use foldstream_shop::application;
 use serde_json::json;
 
-use crate::{payloads::*, world::*};
+use crate::{database::*, payloads::*, world::*};
 
 #[tokio::test]
 #[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
 async fn setup_prepares_a_database_and_gaps_are_filled_from_it() {
-    let server =
-        std::env::var("FOLDSTREAM_TEST_DATABASE_URL").expect("FOLDSTREAM_TEST_DATABASE_URL");
-    let (admin, connection) = tokio_postgres::connect(&server, tokio_postgres::NoTls)
-        .await
-        .unwrap();
-    tokio::spawn(connection);
-    let database = format!("functions_{}", std::process::id());
-    admin
-        .batch_execute(&format!("CREATE DATABASE {database}"))
-        .await
-        .unwrap();
-
-    let mut world = World::uninitialized().await;
-    let separator = if server.contains('?') { '&' } else { '?' };
-    world.set(
-        "EVENTS_DATABASE_URL",
-        format!("{server}{separator}dbname={database}"),
-    );
+    let (database, mut world) = (Database::new().await, World::uninitialized().await);
+    world.set("EVENTS_DATABASE_URL", &database.url);
     world.set("EVENTS_TABLE", "");
     prepare(&application(), &world.wiring()).await.unwrap();
 
@@ -61,10 +45,6 @@ async fn setup_prepares_a_database_and_gaps_are_filled_from_it() {
         world.items_with("skus").await[0]["skus"],
         json!(["tea", "jam"])
     );
-    admin
-        .batch_execute(&format!("DROP DATABASE {database} WITH (FORCE)"))
-        .await
-        .unwrap();
 }
 
 #[tokio::test]
@@ -91,11 +71,8 @@ async fn a_database_that_cannot_be_reached_is_named_without_its_password() {
 #[ignore = "needs a PostgreSQL server in FOLDSTREAM_TEST_DATABASE_URL"]
 async fn the_password_and_the_roots_come_from_secrets_and_a_rotation_fails_no_read() {
     let variable = |name| std::env::var(name).expect(name);
-    let server = variable("FOLDSTREAM_TEST_DATABASE_URL");
-    let (admin, connection) = tokio_postgres::connect(&server, tokio_postgres::NoTls)
-        .await
-        .unwrap();
-    tokio::spawn(connection);
+    let (server, database) = (server(), Database::new().await);
+    let admin = connect(&database.url).await;
     let user = format!("rotating_{}", std::process::id());
     let create = format!(
         "CREATE ROLE with_password; CREATE ROLE {user} LOGIN PASSWORD 'fir@st' IN ROLE with_password"

@@ -3,23 +3,14 @@
 use std::process::Stdio;
 
 use serde_json::{Value, json};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 
 use crate::{lambda_api::LambdaApi, payloads::*, world::*};
 
 fn spawn(function: &str, world: &World, api: &LambdaApi) -> Child {
-    Command::new(env!("CARGO_BIN_EXE_any-function"))
-        .env_clear()
-        .env("_HANDLER", function)
-        .envs(world.services.variables())
-        .env("AWS_LAMBDA_RUNTIME_API", &api.address)
-        .env("AWS_LAMBDA_FUNCTION_NAME", function)
-        .env("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128")
-        .env("AWS_LAMBDA_FUNCTION_VERSION", "1")
-        .envs(&world.variables)
+    api.function(function, world)
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
-        .kill_on_drop(true)
         .spawn()
         .unwrap()
 }
@@ -263,7 +254,7 @@ async fn a_handler_that_names_no_function_stops_the_start_with_those_that_there_
             && log[0]["message"]
                 .as_str()
                 .unwrap()
-                .ends_with(r#"backfill or setup, not "bootstrap""#),
+                .ends_with(r#"backfill, setup, relay or mirror, not "bootstrap""#),
         "{log:?}"
     );
 }

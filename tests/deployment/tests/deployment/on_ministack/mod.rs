@@ -11,5 +11,6 @@ mod consumers;
 mod events;
 mod invoices;
 mod lifecycle;
+mod postgres;
 mod stack;
 mod upgrading;
