@@ -1,7 +1,11 @@
 # Tests every change, deploys main to staging, and deploys to production when you start it by hand.
 #
 # In the repository's settings, make the environments `staging` and `production`. Give each the
-# variables AWS_REGION and AWS_ROLE_ARN: a role that trusts GitHub's OIDC provider for that environment.
+# variables AWS_REGION and AWS_ROLE_ARN: a role that trusts GitHub's OIDC provider for that environment,
+# and may deploy the stack, create its roles and read its tables.
+#
+# Cargo.toml must take foldstream from a git URL that the runner can read, not from a path.
+# Run cargo test once, and commit Cargo.lock.
 name: deploy
 
 on:
@@ -54,7 +58,7 @@ jobs:
       - name: Plan, unless this is the first deploy
         run: |
           stack="{{name}}-$TARGET"
-          if aws cloudformation describe-stacks --stack-name "$stack" >/dev/null; then
+          if aws cloudformation describe-stacks --stack-name "$stack" --query 'Stacks[0].Outputs' | grep -q ViewsTableName; then
             cargo run --locked -- plan --stack "$stack"
           fi
       - run: sam deploy --config-env "$TARGET" --no-confirm-changeset
