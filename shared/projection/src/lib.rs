@@ -114,9 +114,9 @@ pub mod read {
 
 pub use error::{BoxError, Error, ErrorKind};
 #[doc(hidden)]
-pub use react::serve;
-// Programs also name these at the crate's root.
-#[doc(hidden)]
 pub use known::KnownEvents;
 #[doc(hidden)]
+pub use react::serve;
+// Programs also name these at the crate's root.
+#[doc(no_inline)]
 pub use {declare::*, operate::FindingKind as Fault, operate::*, read::*};

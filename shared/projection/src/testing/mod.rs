@@ -47,6 +47,6 @@ pub use change::{UnsafeChange, check_change};
 pub use delivery::Divergence;
 pub use erasure::{NotErased, check_erasure};
 pub use events::Events;
-#[doc(hidden)]
+#[doc(no_inline)]
 pub use scenario::Folded as Outcome;
 pub use scenario::{Folded, Scenario};

@@ -32,7 +32,7 @@ use super::space::{Head, Known};
 use super::{DynamoLog, KeySpace};
 use crate::{EntityId, Error, EventLog, ManifestChange};
 
-#[doc(hidden)]
+#[doc(no_inline)]
 pub use self::Rekeyed as Outcome;
 
 /// What became of one stream; in a dry run, what would.
