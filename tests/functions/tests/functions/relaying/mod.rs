@@ -195,6 +195,17 @@ async fn an_event_that_nothing_can_take_is_dead_lettered_and_holds_up_no_other()
     for stream in ["huge", "large", "never-there"] {
         assert!(letters.contains(stream), "{stream}: {letters}");
     }
+
+    // Its successor must not overtake it on the FIFO topic.
+    site.commit(&[item("huge", 2, "tea")]).await;
+    assert_eq!(site.relay_once().await, (1, 0));
+    assert_eq!(site.world.event_ids(TOPIC), ["good:1", "huge:2"]);
+    assert_eq!(site.world.event_ids(FIFO_TOPIC), ["good:1"]);
+    let parked = site.world.items_with("_from").await;
+    assert!(
+        parked.iter().any(|it| it["_stream"] == "huge"),
+        "{parked:?}"
+    );
 }
 
 #[tokio::test]
