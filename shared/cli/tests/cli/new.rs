@@ -54,7 +54,7 @@ fn it_has_three_packages_one_function_binary_and_its_own_name_in_the_sam_files()
             "backfill"
         ]
     );
-    assert_eq!(values("CodeUri: "), ["function"; 6]);
+    assert_eq!(values("CodeUri: "), ["function"; 7]);
     assert!(
         template.contains(
             "Default: \"my-bank\"
