@@ -264,10 +264,11 @@ impl Config {
     ///
     /// If it is neither `true` nor `false`.
     pub fn is_exclusive(&self) -> Result<bool, Error> {
-        let exclusive = self.parsed("EVENTS_EXCLUSIVE", "true or false", |text| {
-            text.parse().ok()
-        });
-        Ok(exclusive?.unwrap_or(false))
+        Ok(self.flag("EVENTS_EXCLUSIVE")?.unwrap_or(false))
+    }
+
+    pub(crate) fn flag(&self, name: &str) -> Result<Option<bool>, Error> {
+        self.parsed(name, "true or false", |text| text.parse().ok())
     }
 
     /// The error never shows the value, which may hold a password.

@@ -11,7 +11,9 @@ use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SignatureLocation, SigningSettings, sign},
     sign::v4,
 };
-use foldstream_log::{EventLog, Login, PostgresLog, PostgresOptions, failure::parse_json};
+use foldstream_log::{
+    EventLog, Login, PostgresLog, PostgresOptions, failure::parse_json, sql::Database,
+};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
@@ -58,7 +60,13 @@ pub(crate) async fn open_log(wiring: &Wiring, url: String) -> Result<PostgresLog
 }
 
 impl Variables {
-    pub(crate) fn unreached(self, cause: foldstream_log::Error) -> Error {
+    /// The pool alone, with no log on it.
+    pub(crate) async fn open(self, wiring: &Wiring, url: String) -> Result<Database, Error> {
+        let database = self.options(wiring, url).await?.open().await;
+        database.map_err(|cause| self.unreached(cause))
+    }
+
+    fn unreached(self, cause: foldstream_log::Error) -> Error {
         let kind = match cause.kind() {
             foldstream_log::ErrorKind::InvalidArgument => ErrorKind::Configuration,
             _ => ErrorKind::Service,
@@ -66,16 +74,12 @@ impl Variables {
         Error::caused(kind, &format!("connecting to {}", self.url), cause)
     }
 
-    pub(crate) async fn options(
-        self,
-        wiring: &Wiring,
-        url: String,
-    ) -> Result<PostgresOptions, Error> {
+    async fn options(self, wiring: &Wiring, url: String) -> Result<PostgresOptions, Error> {
         let Self {
             secret, roots, iam, ..
         } = self;
         let (config, sdk) = (wiring.config(), wiring.sdk().clone());
-        let uses_iam = config.parsed(iam, "true or false", |it| it.parse().ok())? == Some(true);
+        let uses_iam = config.flag(iam)? == Some(true);
         let mut options = PostgresOptions::new(url);
         if let Some(id) = config.get(roots) {
             let pem = read_secret(&sdk, roots, &id).await;

@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
+use foldstream_log::Position;
 use foldstream_log::sql::{Backlog, Listener, RelayQueue};
 use foldstream_projection::Application;
 use serde::Serialize;
@@ -9,7 +10,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{
-    Error, ErrorKind, LogLocation, Publisher, Wiring,
+    Error, ErrorKind, Publisher, Wiring,
     budget::Budget,
     database,
     metrics::{Meter, Readings, Unit},
@@ -69,15 +70,15 @@ impl Wiring {
     /// The relay's queue, for the commands. Not part of the stable API.
     #[doc(hidden)]
     pub async fn relay_queue(&self) -> Result<RelayQueue, Error> {
-        match self.config().log() {
-            Ok(LogLocation::Database(url)) => {
-                database::open_log(self, url).await.map(RelayQueue::of)
-            }
-            Err(malformed) if self.config().get("EVENTS_DATABASE_URL").is_some() => Err(malformed),
-            _ => Err(Error::configuration(
-                "EVENTS_DATABASE_URL is not set: the relay is for a log in PostgreSQL",
-            )),
-        }
+        let url = self
+            .config()
+            .database(database::EVENTS.url)?
+            .ok_or_else(|| {
+                Error::configuration(
+                    "EVENTS_DATABASE_URL is not set: the relay is for a log in PostgreSQL",
+                )
+            })?;
+        database::open_log(self, url).await.map(RelayQueue::of)
     }
 }
 
@@ -179,7 +180,7 @@ impl Relay {
         let names = Vec::from_iter(entries.iter().map(|it| {
             let record = json!({"entityId": it.entity_id, "sequence": it.sequence});
             (
-                format!("{}:{}", it.entity_id, it.sequence),
+                Position::new(&it.entity_id, it.sequence).to_string(),
                 record.to_string(),
             )
         }));

@@ -76,11 +76,7 @@ impl<'a> Walk<'a> {
     async fn next(&mut self) -> Result<Option<Vec<Difference>>, Error> {
         let images = match &mut self.stage {
             Stage::Table(cursor) => {
-                let is_wanted = |it: &Place| {
-                    self.views
-                        .iter()
-                        .any(|view| view.version == it.version && view.projection == it.projection)
-                };
+                let is_wanted = |it: &Place| self.views.iter().any(|view| view.shows(it));
                 let (images, next) = self
                     .copy
                     .source

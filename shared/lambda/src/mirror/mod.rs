@@ -77,9 +77,8 @@ impl MirrorCopy {
             Error::configuration("MIRROR_DATABASE_URL is not set: give it the URL of the database that rows are copied to")
         })?;
         let source = RowSource::new(wiring.views()?);
-        let database = MIRROR.options(wiring, url).await?.open().await;
         Ok(Self {
-            database: database.map_err(|cause| MIRROR.unreached(cause))?,
+            database: MIRROR.open(wiring, url).await?,
             source,
             chosen: application.mirrored_views().map_err(Error::application)?,
         })

@@ -201,11 +201,7 @@ impl MirrorCopy {
             "SELECT FROM {ROWS} WHERE projection = $1 AND version = $2 AND revision IS NOT NULL LIMIT 1"
         );
         for MirroredView { view, .. } in views.iter().filter(|it| !it.is_chosen) {
-            let is_removal = |it: &Image| {
-                it.revision.is_none()
-                    && it.place.version == view.version
-                    && it.place.projection == view.projection
-            };
+            let is_removal = |it: &Image| it.revision.is_none() && view.shows(&it.place);
             if images.iter().any(is_removal)
                 && self.about(&has_rows, view).await?.is_empty()
                 && let Err(cause) = self.drop_view(view).await

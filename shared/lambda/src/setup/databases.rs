@@ -12,10 +12,7 @@ const MIRROR: &str = "MIRROR_DATABASE_URL";
 
 /// Whether it installed the queue, or `None` if that is not asked for.
 pub(super) async fn install_relay(wiring: &Wiring) -> Result<Option<bool>, Error> {
-    let is_wanted = wiring
-        .config()
-        .parsed(RELAY, "true or false", |it| it.parse().ok())?;
-    if is_wanted != Some(true) {
+    if wiring.config().flag(RELAY)? != Some(true) {
         return Ok(None);
     }
     #[cfg(not(feature = "postgres"))]
@@ -52,8 +49,7 @@ pub(super) async fn take_over(
     ] {
         let is_on = config.get(switch).is_some_and(|it| it != "false");
         if is_on && let Some(url) = config.database(variables.url)? {
-            let database = variables.options(wiring, url).await?.open().await;
-            let database = database.map_err(|cause| variables.unreached(cause))?;
+            let database = variables.open(wiring, url).await?;
             let assigned = database.assign(duty, request.stack()).await;
             let doing = format!("taking the database in {}", variables.url);
             assigned.map_err(|cause| Error::caused(crate::ErrorKind::Setup, &doing, cause))?;

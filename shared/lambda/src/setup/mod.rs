@@ -160,9 +160,7 @@ async fn prepare_for(
 
 /// The template says whether it lets the functions append, which must be what the application needs.
 fn check_right_to_append(application: &Application, wiring: &Wiring) -> Result<(), Error> {
-    let granted = wiring
-        .config()
-        .parsed("APPLICATION_APPENDS", "true or false", |it| it.parse().ok())?;
+    let granted = wiring.config().flag("APPLICATION_APPENDS")?;
     let fault = match granted.zip(application.appends()) {
         Some((false, true)) => {
             "has processes or serves commands, and its functions may not append: run `template`, and deploy that"

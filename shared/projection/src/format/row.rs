@@ -144,10 +144,15 @@ fn revision_name(definition: &Definition) -> &str {
 
 fn is_reserved(definition: &Definition, name: &str) -> bool {
     match definition.adoption {
-        None => name.starts_with('_') || name == keys::PARTITION || name == keys::SORT,
+        None => is_reserved_in_views(name),
         // An existing model may have underscored attributes of its own.
         Some(_) => is_bookkeeping(name),
     }
+}
+
+/// Whether a row in the engine's own layout may not have a field of this name.
+pub(crate) fn is_reserved_in_views(name: &str) -> bool {
+    name.starts_with('_') || name == keys::PARTITION || name == keys::SORT
 }
 
 /// Whether the engine itself writes a row attribute of this name.

@@ -1,5 +1,6 @@
 //! Which projections are mirrored, and what their views are called.
 
+use super::Place;
 use crate::definition::Definition;
 use crate::{Application, Consumer, Error, ErrorKind};
 
@@ -24,6 +25,11 @@ impl View {
             name: self.projection.clone(),
             version: self.version,
         }
+    }
+
+    /// Whether the row at `place` is of its version.
+    pub fn shows(&self, place: &Place) -> bool {
+        self.version == place.version && self.projection == place.projection
     }
 
     fn of(definition: &Definition, stem: Option<&str>) -> Result<Self, String> {

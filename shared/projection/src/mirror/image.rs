@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldstream_log::attributes::to_json;
 
-use crate::format::row::{KEY, REMOVED, REVISION};
+use crate::format::row::{KEY, REMOVED, REVISION, is_reserved_in_views};
 use crate::format::{Fields, keys};
 use crate::reason::Brief;
 use crate::store::reads::{ReadSize, Reader};
@@ -102,9 +102,7 @@ impl Image {
         if item.contains_key(REMOVED) {
             return image;
         }
-        item.retain(|name, _| {
-            !name.starts_with('_') && name != keys::PARTITION && name != keys::SORT
-        });
+        item.retain(|name, _| !is_reserved_in_views(name));
         if !has_plain_key || has_nul(&item) {
             return image.refused("it holds U+0000, which PostgreSQL cannot store");
         }
